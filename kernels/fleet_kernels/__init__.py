@@ -1,0 +1,1 @@
+"""Fleetmark's own GEMM kernels: tensors in, tensors out."""

@@ -1,0 +1,41 @@
+"""The command line as a whole, and its exit status."""
+
+import itertools
+import sys
+import traceback
+
+import typer
+
+from orchestrator.cli import hardware, run, stored
+from orchestrator.errors import UsageError
+
+app = typer.Typer(
+    help="Fleetmark finds the slow, wrong and missing devices in a fleet of GPUs, TPUs and CPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (run.run, hardware.devices, hardware.peaks, stored.runs):
+    app.command()(command)
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        app(_with_resume_value(arguments), prog_name="python -m orchestrator")
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except Exception:  # Python would exit with 1, which says that a device failed
+        traceback.print_exc()
+    return 2
+
+
+def _with_resume_value(arguments: list[str]) -> list[str]:
+    """typer has no option whose value may be left out."""
+    return [
+        f"--resume={run.LATEST}" if argument == "--resume" and following.startswith("-") else argument
+        for argument, following in itertools.pairwise([*arguments, "-"])
+    ]

@@ -1,0 +1,61 @@
+"""The commands that describe hardware and measure nothing."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from orchestrator.cli.options import Accelerators, Config, Format, FormatOption, Hosts
+from orchestrator.cli.output import messages_console, print_json, print_records
+
+
+def devices(
+    config: Config = None, hosts: Hosts = None, accelerators: Accelerators = None, output: FormatOption = Format.table
+) -> None:
+    """List the fleet's devices and their peaks."""
+    from orchestrator.plan.build import build_plan
+
+    plan = build_plan(config=config, hosts=hosts or (), accelerators=accelerators or ())
+
+    from orchestrator import driver
+    from orchestrator.report.progress import Progress
+
+    records = driver.list_devices(plan, Progress(messages_console(output)))
+    if output is Format.table:
+        columns = [
+            "host",
+            "device_index",
+            "accelerator",
+            "memory_gib",
+            "tflops",
+            "memory_gb_per_s",
+            "device_id",
+            "note",
+        ]
+        for record in records:
+            mark = "~" if record["peak_is_estimate"] else ""
+            record["tflops"] = {
+                t: f"{mark}{record['tflops'][t]:.4g}" for t in ("fp32", "bf16") if t in record["tflops"]
+            }
+    else:
+        columns = list(records[0])
+    print_records(records, columns, output)
+    sys.exit(3 if any(record["status"] != "ok" for record in records) else 0)
+
+
+def peaks(
+    device_name: Annotated[str | None, Argument(help="A name as the driver or JAX reports it.")] = None,
+    cores: Annotated[int | None, Option(min=1, help="The SMs of a MIG slice, or the CUs of an AMD device.")] = None,
+    output: FormatOption = Format.table,
+) -> None:
+    """Show the table of dense peak rates per device, or what one name resolves to."""
+    from orchestrator.hardware.peaks import PEAK_DTYPES, resolve, table
+
+    entries = [asdict(entry) for entry in (table() if device_name is None else [resolve(device_name, cores)])]
+    if output is Format.json:
+        print_json(entries if device_name is None else {k: v for k, v in entries[0].items() if v or k != "note"})
+        return
+    columns = ("accelerator", *PEAK_DTYPES, "memory_gb_per_s")
+    print_records([entry | entry["tflops"] for entry in entries], columns, output)
+    print(entries[0].get("note") or "Dense TFLOP/s (TOP/s for int8) of one device.", file=sys.stderr)

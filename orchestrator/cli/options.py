@@ -1,0 +1,22 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+FormatOption = Annotated[
+    Format, Option("--format", case_sensitive=False, help="With json or csv, only data is printed.")
+]
+Results = Annotated[str, Option(metavar="PATH_OR_URI", help="The dataset: a folder, s3://… or gs://….")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of settings.")]
+Hosts = Annotated[list[str] | None, Option("--host", metavar="GLOB", help="Only these hosts.")]
+Accelerators = Annotated[list[str] | None, Option("--accelerator", metavar="GLOB", help="Only these models.")]

@@ -1,0 +1,60 @@
+"""Prints records as a table, JSON or CSV."""
+
+import csv
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.cli.options import Format
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def messages_console(output: Format) -> "Console":
+    """For progress and notes. It has a descriptor of its own, since a run sends 1 and 2 to its log."""
+    from orchestrator.report.text import new_console
+
+    stream = sys.stdout if output is Format.table else sys.stderr
+    return new_console(os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v)))
+
+
+def print_records(records: Sequence[Mapping[str, Any]], columns: Sequence[str], output: Format) -> None:
+    if output is Format.json:
+        print_json(records)
+    elif output is Format.csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(_csv_cell, columns))
+        writer.writerows([_csv_cell(record.get(name)) for name in columns] for record in records)
+    else:
+        from orchestrator.report import text
+
+        numeric = [name for name in columns if any(type(record.get(name)) in (int, float) for record in records)]
+        lines = ([_table_cell(record.get(name)) for name in columns] for record in records)
+        text.new_console(sys.stdout).print(text.new_table(columns, lines, right=numeric))
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, dict | list):
+        return json.dumps(value, default=str)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def _table_cell(value: object) -> object:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S}"
+    return f"{value:.6g}" if isinstance(value, float) else value

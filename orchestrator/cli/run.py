@@ -1,0 +1,89 @@
+"""The `run` command."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from orchestrator.cli.options import Accelerators, Config, Format, FormatOption, Hosts, Results
+from orchestrator.cli.output import messages_console, print_json, print_records
+from orchestrator.errors import UsageError
+
+if TYPE_CHECKING:
+    from orchestrator.plan.model import Plan
+
+LATEST = "latest"
+
+
+def run(
+    preset: Annotated[str | None, Option(metavar="NAME", help="quick, standard (the default) or full.")] = None,
+    families: Annotated[
+        list[str] | None, Option("--family", metavar="NAME", help="Only these families; or a .py file of your own.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="FAMILY.KEY=VALUE", help="Change a setting.")
+    ] = None,
+    config: Config = None,
+    hosts: Hosts = None,
+    accelerators: Accelerators = None,
+    tags: Annotated[list[str] | None, Option("--tag", metavar="KEY=VALUE", help="Label the run's rows.")] = None,
+    resume: Annotated[
+        str | None, Option(metavar="[RUN]", help="Do what a run (by default the latest) still lacks.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
+    results: Results = "results",
+    output: FormatOption = Format.table,
+) -> None:
+    """Measure every device, store the rows, and audit them."""
+    from orchestrator.plan.build import build_plan
+
+    if resume and any((preset, families, overrides, config, hosts, accelerators, tags)):
+        raise UsageError("--resume uses the run's stored plan: leave out the options that would change it")
+    plan = build_plan(
+        preset=preset,
+        config=config,
+        families=families or (),
+        overrides=overrides or (),
+        hosts=hosts or (),
+        accelerators=accelerators or (),
+        tags=tags or (),
+    )
+    if dry_run and not resume:
+        return _print_plan(plan, output)
+
+    from orchestrator import driver
+    from orchestrator.cli.verdicts import print_audit
+    from orchestrator.report.progress import Progress
+    from orchestrator.results.dataset import Dataset
+    from orchestrator.results.manifest import new_run_id
+    from orchestrator.review import audit_run
+
+    dataset = Dataset(results)
+    run_id, plan = driver.stored_plan(dataset, None if resume == LATEST else resume) if resume else (new_run_id(), plan)
+    if dry_run:
+        return _print_plan(plan, output)
+    driver.run(run_id, plan, dataset, Progress(messages_console(output)))
+    audit, rows = audit_run(dataset, run_id)
+    print_audit(audit, rows, output)
+    sys.exit(audit.exit_status())
+
+
+def _print_plan(plan: "Plan", output: Format) -> None:
+    import yaml
+
+    from orchestrator.plan.build import EXAMPLE_DEVICE
+
+    stored = plan.model_dump(mode="json")
+    settings = {planned.family.name: planned.settings for planned in plan.families}
+    as_config = stored | {"families": list(settings)} | settings
+    cases = {planned.family.name: [case.name for case in planned.cases(EXAMPLE_DEVICE)] for planned in plan.families}
+    if output is Format.json:
+        print_json(as_config | {"example_cases": cases})
+    elif output is Format.csv:
+        records = [{"family": family, "case_name": name} for family, names in cases.items() for name in names]
+        print_records(records, ("family", "case_name"), output)
+    else:
+        print(yaml.safe_dump(as_config, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110))
+        print(f"# Cases suit each device. An {EXAMPLE_DEVICE.model} would run:")
+        for family, names in cases.items():
+            print(f"#   {family} ({len(names)}): {' '.join(names[:20])}{' …' * (len(names) > 20)}")

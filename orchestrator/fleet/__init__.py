@@ -1,0 +1,1 @@
+"""The only importer of Ray: connect, reserve, schedule, watch."""

@@ -1,0 +1,81 @@
+"""A Ray of our own for one run on one machine. It contacts nothing outside, and leaves nothing behind."""
+
+import contextlib
+import os
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from orchestrator.worker import processes
+
+FOLDER_PREFIX = "fleetmark-"
+_TPU_VARIABLES = {"TPU_ACCELERATOR_TYPE": "none", "TPU_NAME": "local", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "1x1"}
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[Mapping[str, str | None]]:
+    """Yields the changes that give a benchmark process the user's own environment back."""
+    # Ray's sockets lie in this folder, and a socket's path may have 107 bytes at most, so TMPDIR will not do.
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=os.environ.get("RAY_TMPDIR", "/tmp")) as home:
+        # Unless this file is in its home, Ray asks the clouds' metadata services where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        changes = {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONPATH": processes.environment({})["PYTHONPATH"],
+            "PYTHONSAFEPATH": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "none",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray to loopback
+            # On a TPU host, Ray asks Google's metadata service for each of these that is not set.
+            **{name: os.environ.get(name, value) for name, value in _TPU_VARIABLES.items()},
+        }
+        original = {name: os.environ.get(name) for name in changes if name != "PYTHONPATH"}
+        others = set(psutil.Process().children(recursive=True))
+        try:
+            with _environment(changes):
+                _start(home)
+            yield original
+        finally:
+            _stop(others)
+
+
+def _start(home: str) -> None:
+    import ray
+
+    ray.init(
+        address="local",
+        num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core
+        object_store_memory=2**27,
+        include_dashboard=False,
+        log_to_driver=False,
+        _temp_dir=home,
+    )
+
+
+def _stop(others: set[psutil.Process]) -> None:
+    import ray
+
+    ours = set(psutil.Process().children(recursive=True)) - others
+    ray.shutdown()
+    for process in ours:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(ours, timeout=1)
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]

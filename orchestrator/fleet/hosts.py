@@ -1,0 +1,122 @@
+"""Names the cluster's nodes and reconciles Ray's counts with the hardware. Pure functions."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from orchestrator.hardware import peaks
+from orchestrator.hardware.found import Found, Problem, Resource, unidentified
+from orchestrator.worker.inventory import Inventory
+
+ACCELERATORS: tuple[Resource, ...] = ("GPU", "TPU")
+WHOLE_HOST = "host"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    name: str  # unique in the run
+    hostname: str = ""
+    address: str = ""
+    node_id: str | None = None  # None for a host that never joined
+    declared: Mapping[str, int] = field(default_factory=dict)  # Ray's count of each resource
+    devices: tuple[Found, ...] = ()
+    software: Mapping[str, str] = field(default_factory=dict)
+
+    def is_called(self, name: str) -> bool:
+        own = (self.name, self.hostname, self.hostname.partition(".")[0], self.address)
+        return name.lower() in map(str.lower, own)
+
+    def matches(self, globs: Sequence[str]) -> bool:
+        return matches_any((self.name, self.hostname, self.address), globs)
+
+    @property
+    def usable(self) -> list[Found]:
+        return [found for found in self.devices if not found.problem]
+
+
+def matches_any(names: Iterable[str], globs: Sequence[str]) -> bool:
+    """No glob at all matches everything."""
+    return not globs or any(fnmatchcase(name.lower(), glob.lower()) for name in names for glob in globs)
+
+
+def with_unique_names(hosts: Iterable[Host]) -> list[Host]:
+    """Nodes that share a host name get their address added, and a number if they share that too."""
+    hosts = sorted(hosts, key=lambda host: (host.hostname, host.address, host.node_id))
+    sharing = Counter(host.hostname for host in hosts)
+    seen: Counter[str] = Counter()
+    named = []
+    for host in hosts:
+        name = host.hostname if sharing[host.hostname] == 1 else f"{host.hostname}@{host.address}"
+        seen[name] += 1
+        named.append(replace(host, name=name if seen[name] == 1 else f"{name}#{seen[name]}"))
+    return named
+
+
+def unreachable(host: Host, problem: Problem) -> Host:
+    return replace(host, devices=(unidentified(f"{host.name}:{WHOLE_HOST}", "CPU", problem),))
+
+
+def with_inventory(host: Host, inventory: Inventory, supplied: Mapping[str, peaks.Peak]) -> Host:
+    """The devices that the host should be audited on: its accelerators, or its CPUs if it has none."""
+    if inventory.problem:
+        return unreachable(host, inventory.problem)
+    devices = [
+        found for resource in ACCELERATORS for found in _reconcile(resource, inventory, host.declared.get(resource, 0))
+    ] or [found for found in inventory.devices if found.resource == "CPU"]
+
+    def named(found: Found) -> Found:
+        device = peaks.with_peak(found.device, supplied)
+        has_uuid = device.kind in ("cuda", "rocm")
+        return replace(
+            found, device=device if has_uuid else replace(device, device_id=f"{host.name}:{device.device_id}")
+        )
+
+    return replace(host, devices=tuple(map(named, devices)), software=inventory.software)
+
+
+def _reconcile(resource: Resource, inventory: Inventory, declared: int) -> list[Found]:
+    present = [found for found in inventory.devices if found.resource == resource]
+    if (visible := inventory.visible.get(resource)) is not None:  # the others were hidden from Ray on purpose
+        present = [found for found in present if is_among(found, visible)]
+    by_slice = any(name.startswith("MIG-") for name in visible or ())
+    units = sorted({found.ray_ids[-1 if by_slice else 0] for found in present})
+    if len(units) == declared:
+        return present
+    counts = f"Ray counts {declared} {resource} on this host, and the hardware shows {len(units)}"
+    if len(units) < declared:
+        problem = Problem("unavailable", f"{counts}: look for a lost device, or correct Ray's count")
+        label = f"{resource.lower()}-missing"
+        return present + [unidentified(f"{label}-{n}", resource, problem, n) for n in range(len(units), declared)]
+    offered = [str(number) for number in range(declared)] if visible is None else visible[:declared]
+    problem = Problem("unavailable", f"{counts}: restart Ray there with all of them")
+    return [
+        found if found.problem or is_among(found, offered) else replace(found, problem=problem) for found in present
+    ]
+
+
+def is_among(found: Found, ray_ids: Iterable[str]) -> bool:
+    """CUDA takes the beginning of a UUID for the whole."""
+    return any(own == name or ("-" in name and own.startswith(name)) for name in ray_ids for own in found.ray_ids)
+
+
+def with_reservation(host: Host, held: Mapping[str, Sequence[str] | None]) -> Host:
+    """`held` has the ids that we got of each resource, or None where we got all of it."""
+    busy = Problem("unavailable", "other Ray work holds this device: let it end, then run with --resume")
+
+    def is_ours(found: Found) -> bool:
+        ids = held.get(found.resource, ())
+        return ids is None or is_among(found, ids)
+
+    devices = [found if found.problem or is_ours(found) else replace(found, problem=busy) for found in host.devices]
+    models = Counter(found.device.model for found in devices if not found.problem)
+    counted = (replace(f, device=replace(f.device, node_devices=models[f.device.model] or 1)) for f in devices)
+    return replace(host, devices=tuple(counted))
+
+
+def without_repeats(hosts: Iterable[Host]) -> list[Host]:
+    """Two Ray nodes on one machine show the same GPUs. Each is kept once, on a node that can use it if there is one."""
+    hosts = list(hosts)
+    owners = {found.device.device_id: host.name for host in reversed(hosts) for found in host.devices}
+    owners |= {found.device.device_id: host.name for host in reversed(hosts) for found in host.usable}
+    return [replace(h, devices=tuple(f for f in h.devices if owners[f.device.device_id] == h.name)) for h in hosts]

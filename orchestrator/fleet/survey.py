@@ -1,0 +1,109 @@
+"""Waits for the expected hosts, and asks every node for its devices."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import ray
+
+from orchestrator.errors import UsageError
+from orchestrator.fleet import hosts as naming
+from orchestrator.fleet.hosts import Host, matches_any
+from orchestrator.hardware.found import Problem
+from orchestrator.plan.model import Plan
+from orchestrator.worker.inventory import take_inventory
+
+
+@dataclass(frozen=True)
+class Expected:
+    names: tuple[str, ...] = ()  # host names or addresses
+    count: int = 0  # of nodes, where a cloud chooses their names
+
+
+def survey(plan: Plan, expected: Expected, note: Callable[[str], None]) -> list[Host]:
+    """The hosts that the plan covers, each with its devices. One that cannot be asked has a stand-in."""
+    joined, absent = _wait_for_hosts(plan, expected, note)
+    _require_matches("--host", plan.hosts, [n for h in joined for n in (h.name, h.hostname, h.address)] + absent)
+    hosts = _take_inventories([host for host in joined if host.matches(plan.hosts)], plan)
+    if plan.accelerators:
+        devices = [found.device for host in hosts for found in host.devices]
+        _require_matches("--accelerator", plan.accelerators, [name for d in devices for name in (d.model, d.name)])
+        hosts = [_narrowed(host, plan.accelerators) for host in hosts]
+    message = f"did not join the cluster within {plan.limits.join_wait_s:g} s: check that it is up and runs Ray"
+    never_came = [naming.unreachable(Host(name=name), Problem("unavailable", message)) for name in absent]
+    return [host for host in naming.without_repeats(hosts) if host.devices] + never_came
+
+
+def living_node_ids() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def _joined_hosts() -> list[Host]:
+    return naming.with_unique_names(
+        Host(
+            name="",
+            hostname=node["NodeManagerHostname"],
+            address=node["NodeManagerAddress"],
+            node_id=node["NodeID"],
+            declared={name: int(node["Resources"].get(name, 0)) for name in ("GPU", "TPU", "CPU")},
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+
+
+def _wait_for_hosts(plan: Plan, expected: Expected, note: Callable[[str], None]) -> tuple[list[Host], list[str]]:
+    deadline = time.monotonic() + plan.limits.join_wait_s
+    announced = False
+    while True:
+        joined = _joined_hosts()
+        names = dict.fromkeys((*expected.names, *plan.expect_hosts))
+        absent = [name for name in names if not any(host.is_called(name) for host in joined)]
+        absent += [f"node-{n + 1}-of-{expected.count}" for n in range(len(joined) + len(absent), expected.count)]
+        # An absent host, known by its address alone, may yet match a pattern; but not a name that is here.
+        has_all_named = bool(plan.hosts) and all(any(host.is_called(glob) for host in joined) for glob in plan.hosts)
+        if not absent or has_all_named or time.monotonic() >= deadline:
+            return joined, [name for name in absent if matches_any([name], plan.hosts)]
+        if not announced:
+            listed = ", ".join(absent[:5]) + (f" and {len(absent) - 5} more" if len(absent) > 5 else "")
+            note(f"Waiting up to {plan.limits.join_wait_s:g} s for {listed} to join")
+            announced = True
+        time.sleep(1)
+
+
+def _take_inventories(hosts: list[Host], plan: Plan) -> list[Host]:
+    ask = ray.remote(num_cpus=0, max_retries=0)(take_inventory)
+    timeout_s = plan.limits.discovery_timeout_s
+    answers = [ask.options(label_selector={"ray.io/node-id": host.node_id}).remote(timeout_s) for host in hosts]
+    if answers:
+        ray.wait(answers, num_returns=len(answers), timeout=timeout_s + plan.limits.silence_s)
+    surveyed = []
+    for host, answer in zip(hosts, answers, strict=True):
+        try:
+            surveyed.append(naming.with_inventory(host, ray.get(answer, timeout=0), plan.supplied_peaks()))
+        except ray.exceptions.RayError as error:
+            ray.cancel(answer, force=True)
+            message = f"the host could not be asked for its devices: {describe_ray_error(error)}"
+            surveyed.append(naming.unreachable(host, Problem("unavailable", message)))
+    return surveyed
+
+
+def describe_ray_error(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.GetTimeoutError):
+        return "it did not answer in time"
+    if isinstance(error, ray.exceptions.RayTaskError):  # the text is a traceback
+        return str(error).strip().rpartition("\n")[2][:300]
+    return " ".join(str(error).split())[:300]
+
+
+def _narrowed(host: Host, globs: Sequence[str]) -> Host:
+    """A device that could not be identified may be one of those that were asked for, so it stays."""
+    kept = (f for f in host.devices if not f.is_identified or matches_any((f.device.model, f.device.name), globs))
+    return replace(host, devices=tuple(kept))
+
+
+def _require_matches(flag: str, globs: Sequence[str], names: list[str]) -> None:
+    for glob in globs:
+        if not matches_any(names, [glob]):
+            known = sorted(set(names))
+            raise UsageError(f"{flag} {glob!r} matches none of: {', '.join(known[:20])}{', …' * (len(known) > 20)}")

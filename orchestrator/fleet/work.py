@@ -1,0 +1,109 @@
+"""Which cases each host has to run, and the bookkeeping by which each of them ends as exactly one row."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from orchestrator.fleet.hosts import Host
+from orchestrator.hardware.found import Found
+from orchestrator.plan.model import Limits, Plan, PlannedFamily
+from orchestrator.results.recorder import Recorder
+from orchestrator.worker.jobs import NodeJob, Outcome, Result, Ticket, not_ok
+from tasks.spec import Case, Sustained
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One family on one host."""
+
+    host: Host
+    family: PlannedFamily
+    cases: Mapping[str, list[Case]]  # by device id
+    env: Mapping[str, str | None] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.cases.values()))
+
+
+def assign(plan: Plan, hosts: Iterable[Host]) -> list[Assignment]:
+    """All of the plan's work. Devices that differ only in their identity share one list of cases."""
+    lists: dict[str, list[list[Case]]] = {}
+    assignments = []
+    for host in hosts:
+        by_device = {}
+        for device in (found.device for found in host.devices if found.is_identified):
+            likeness = repr(replace(device, device_id="", pci_address=None))
+            if likeness not in lists:
+                lists[likeness] = [family.cases(device) for family in plan.families]
+            by_device[device.device_id] = lists[likeness]
+        for place, family in enumerate(plan.families if by_device else ()):
+            assignments.append(Assignment(host, family, {name: cases[place] for name, cases in by_device.items()}))
+    return assignments
+
+
+def select(assignments: Iterable[Assignment], wanted: Callable[[Found, str, Case], bool]) -> list[Assignment]:
+    """Keeps the cases for which `wanted(device, family name, case)` holds."""
+    selected = []
+    for assignment in assignments:
+        family = assignment.family.family.name
+        cases = {
+            found.device.device_id: [c for c in assignment.cases[found.device.device_id] if wanted(found, family, c)]
+            for found in assignment.host.devices
+            if found.device.device_id in assignment.cases
+        }
+        if any(cases.values()):
+            selected.append(replace(assignment, cases=cases))
+    return selected
+
+
+class Ledger:
+    """The cases of an assignment that have no row yet."""
+
+    def __init__(self, assignment: Assignment, recorder: Recorder) -> None:
+        self.host = assignment.host
+        self._assignment, self._recorder = assignment, recorder
+        self._family, self._version = assignment.family.family.name, assignment.family.family.version
+        self._devices = {found.device.device_id: found for found in self.host.devices}
+        self._open = {device_id: {case.name: case for case in cases} for device_id, cases in assignment.cases.items()}
+
+    def settle(self, result: Result) -> None:
+        """A result arrives twice, by mail and in the task's report; the second time it is ignored."""
+        if case := self._open[result.device_id].pop(result.case_name, None):
+            found = self._devices[result.device_id]
+            self._recorder.add(self.host.name, found, self._family, self._version, case, result.outcome)
+
+    def settle_known(self) -> None:
+        """Settles what needs no process: cases that do not apply, and devices that cannot be used."""
+        for device_id, cases in self._open.items():
+            problem = self._devices[device_id].problem
+            for case in list(cases.values()):
+                if case.skip:
+                    self.settle(Result(device_id, case.name, not_ok("skipped", case.skip)))
+                elif problem:
+                    self.settle(Result(device_id, case.name, not_ok(problem.status, problem.message)))
+
+    def settle_rest(self, outcome: Outcome, only: Collection[str] | None = None) -> None:
+        for device_id, cases in self._open.items():
+            for name in list(cases) if only is None or device_id in only else ():
+                self.settle(Result(device_id, name, outcome))
+
+    def job(self, limits: Limits, known_busy: Collection[str], env: Mapping[str, str | None]) -> NodeJob | None:
+        tickets = {
+            device_id: tuple(Ticket(c.name, c.layout, limits.case_timeout_s + _planned_s(c)) for c in cases.values())
+            for device_id, cases in self._open.items()
+            if cases
+        }
+        if not tickets:
+            return None
+        return NodeJob(
+            family=self._assignment.family,
+            devices=tuple(self.host.usable),
+            tickets=tickets,
+            limits=limits,
+            known_busy=frozenset(device_id for device_id in self._devices if device_id in known_busy),
+            env={**env, **self._assignment.env},
+        )
+
+
+def _planned_s(case: Case) -> float:
+    timing = case.timing
+    return timing.settle_s + timing.measure_s if isinstance(timing, Sustained) and not timing.steps else 0

@@ -1,0 +1,125 @@
+"""AMD GPUs and their sensors, through amdsmi."""
+
+from collections.abc import Callable
+from typing import Any
+
+import amdsmi
+
+from orchestrator.hardware.found import Found, Problem, unidentified
+from tasks.spec import Device
+
+_DTYPES = {
+    "gfx90a": ("fp64", "fp32", "bf16", "fp16", "int8"),
+    "gfx942": ("fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8"),
+    "gfx950": ("fp64", "fp32", "bf16", "fp16", "fp8", "int8"),
+}
+_OTHER_DTYPES = ("fp64", "fp32", "bf16", "fp16")
+_PCIE_GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16000: 4, 32000: 5, 64000: 6}  # by MT/s
+# amdsmi's violation flags, under the names that NVML's reasons have in the dataset.
+_THROTTLE_REASONS = {
+    "active_ppt_pwr": "sw_power_cap",
+    "active_socket_thrm": "sw_thermal_slowdown",
+    "active_hbm_thrm": "sw_thermal_slowdown",
+    "active_vr_thrm": "sw_thermal_slowdown",
+    "active_prochot_thrm": "hw_thermal_slowdown",
+}
+
+
+def discover() -> list[Found]:
+    amdsmi.amdsmi_init()
+    found = []
+    for index, handle in enumerate(amdsmi.amdsmi_get_processor_handles()):
+        try:
+            found.append(_describe(index, handle))
+        except amdsmi.AmdSmiException as error:
+            problem = Problem("error", f"GPU {index} does not answer amdsmi ({error}): look for amdgpu errors in dmesg")
+            found.append(unidentified(f"gpu-{index}", "GPU", problem, index, ray_id=str(index)))
+    return found
+
+
+def _describe(index: int, handle: Any) -> Found:
+    asic = amdsmi.amdsmi_get_gpu_asic_info(handle)
+    hip_number = str(amdsmi.amdsmi_get_gpu_enumeration_info(handle)["hip_id"])
+    link = _ask(amdsmi.amdsmi_get_pcie_info, handle).get("pcie_static", {})
+    device = Device(
+        device_id=amdsmi.amdsmi_get_gpu_device_uuid(handle),
+        kind="rocm",
+        name=asic["market_name"],
+        index=index,
+        arch=asic["target_graphics_version"],
+        cores=_number(asic["num_compute_units"]),
+        memory_bytes=amdsmi.amdsmi_get_gpu_memory_total(handle, amdsmi.AmdSmiMemoryType.VRAM),
+        dtypes=_DTYPES.get(asic["target_graphics_version"], _OTHER_DTYPES),
+        pci_address=amdsmi.amdsmi_get_gpu_device_bdf(handle),
+        pcie_generation=_PCIE_GENERATIONS.get(link.get("max_pcie_speed")),
+        pcie_width=_number(link.get("max_pcie_width")),
+    )
+    return Found(
+        device=device,
+        resource="GPU",
+        ray_ids=(hip_number,),
+        env={"HIP_VISIBLE_DEVICES": hip_number, "CUDA_VISIBLE_DEVICES": None},
+        driver_version=_ask(amdsmi.amdsmi_get_gpu_driver_info, handle).get("driver_version"),
+        firmware_version=_ask(amdsmi.amdsmi_get_gpu_vbios_info, handle).get("version"),
+    )
+
+
+class Sensors:
+    def __init__(self, device: Device) -> None:
+        amdsmi.amdsmi_init()
+        handles = amdsmi.amdsmi_get_processor_handles()
+        self._handle = next(h for h in handles if _ask(amdsmi.amdsmi_get_gpu_device_uuid, h) == device.device_id)
+
+    def under_load(self) -> dict[str, Any]:
+        handle = self._handle
+        clock = _ask(amdsmi.amdsmi_get_clock_info, handle, amdsmi.AmdSmiClkType.GFX)
+        power = _ask(amdsmi.amdsmi_get_power_info, handle)
+        link = _ask(amdsmi.amdsmi_get_pcie_info, handle).get("pcie_metric", {})
+        hotspot = amdsmi.AmdSmiTemperatureType.HOTSPOT, amdsmi.AmdSmiTemperatureMetric.CURRENT
+        flags = _ask(amdsmi.amdsmi_get_violation_status, handle)
+        reasons = [name for flag, name in _THROTTLE_REASONS.items() if flags.get(flag) is True]
+        return {
+            "sm_clock_mhz": _number(clock.get("clk")),
+            "throttle_reasons": reasons if flags else None,
+            # MI300 and later report the first, earlier cards the second.
+            "power_w": _number(power.get("current_socket_power")) or _number(power.get("average_socket_power")),
+            "temperature_c": _number(_ask(amdsmi.amdsmi_get_temp_metric, handle, *hotspot)),
+            "memory_clock_mhz": _number(
+                _ask(amdsmi.amdsmi_get_clock_info, handle, amdsmi.AmdSmiClkType.MEM).get("clk")
+            ),
+            "pcie_generation": _PCIE_GENERATIONS.get(link.get("pcie_speed")),
+            "pcie_width": _number(link.get("pcie_width")),
+        }
+
+    def state(self) -> dict[str, Any]:
+        microwatts = _ask(amdsmi.amdsmi_get_power_cap_info, self._handle)
+        limit, default = (_number(microwatts.get(key)) for key in ("power_cap", "default_power_cap"))
+        errors = _ask(amdsmi.amdsmi_get_gpu_total_ecc_count, self._handle)
+        clock = _ask(amdsmi.amdsmi_get_clock_info, self._handle, amdsmi.AmdSmiClkType.GFX)
+        return {
+            "power_limit_w": limit / 1e6 if limit else None,
+            "default_power_limit_w": default / 1e6 if default else None,
+            "max_sm_clock_mhz": _number(clock.get("max_clk")),
+            "ecc_corrected": _number(errors.get("correctable_count")),
+            "ecc_uncorrected": _number(errors.get("uncorrectable_count")),
+        }
+
+    def process_ids(self) -> list[int] | None:
+        processes = _ask(amdsmi.amdsmi_get_gpu_process_list, self._handle)
+        if not isinstance(processes, list):
+            return None
+        # A process that has only opened the driver is listed for every GPU.
+        return [process["pid"] for process in processes if process["memory_usage"]["vram_mem"]]
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """Any query may be unsupported on a given card or driver; its answer is then an empty dict."""
+    try:
+        return query(*arguments)
+    except amdsmi.AmdSmiException:
+        return {}
+
+
+def _number(answer: object) -> Any:
+    """amdsmi says "N/A" for what it does not know."""
+    return answer if isinstance(answer, int | float) else None

@@ -1,0 +1,41 @@
+"""What discovery reports: a device, how to reach it, and what stands in the way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tasks.spec import Device
+
+Resource = Literal["GPU", "TPU", "CPU"]
+
+UNKNOWN_MODEL = "unknown"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a device cannot be measured: the status and message of its rows."""
+
+    status: Literal["unavailable", "error", "timeout"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    device: Device
+    resource: Resource
+    # What Ray may call the unit of its resource that holds this device: its number first, then UUIDs.
+    ray_ids: tuple[str, ...] = ()
+    env: Mapping[str, str | None] = field(default_factory=dict)  # shows a process this device alone; None unsets
+    driver_version: str | None = None
+    firmware_version: str | None = None
+    problem: Problem | None = None
+
+    @property
+    def is_identified(self) -> bool:
+        return self.device.model != UNKNOWN_MODEL
+
+
+def unidentified(label: str, resource: Resource, problem: Problem, index: int = 0, ray_id: str | None = None) -> Found:
+    """Stands for a device, or a whole host, that should be there and could not be asked what it is."""
+    device = Device(device_id=label, kind="cpu", name=label, model=UNKNOWN_MODEL, index=index)
+    return Found(device=device, resource=resource, ray_ids=(ray_id,) if ray_id else (), problem=problem)

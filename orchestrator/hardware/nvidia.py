@@ -1,0 +1,169 @@
+"""NVIDIA GPUs and MIG slices, and their sensors, through NVML."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from orchestrator.hardware.found import Found, Problem, unidentified
+from tasks.spec import Device
+
+_THROTTLE_REASONS = {
+    0x2: "applications_clocks",
+    0x4: "sw_power_cap",
+    0x8: "hw_slowdown",
+    0x10: "sync_boost",
+    0x20: "sw_thermal_slowdown",
+    0x40: "hw_thermal_slowdown",
+    0x80: "hw_power_brake",
+    0x100: "display_clocks",
+}
+_FIRST_CAPABILITY = {
+    "fp64": (0, 0),
+    "fp32": (0, 0),
+    "tf32": (8, 0),
+    "bf16": (8, 0),
+    "fp16": (7, 0),
+    "fp8": (8, 9),
+    "int8": (7, 5),
+}
+
+
+def discover() -> list[Found]:
+    """Raises NVMLError where there is no working driver."""
+    pynvml.nvmlInit()
+    cuda_order = _cuda_order()
+    count = pynvml.nvmlDeviceGetCount()
+    found = []
+    for index in range(count):
+        try:
+            found += _discover_card(index, cuda_order if len(cuda_order) == count else [])
+        except pynvml.NVMLError as error:
+            problem = Problem("error", f"GPU {index} does not answer NVML ({error}): look for Xid errors in dmesg")
+            found.append(unidentified(f"gpu-{index}", "GPU", problem, index, ray_id=str(index)))
+    return found
+
+
+def _discover_card(index: int, cuda_order: list[str]) -> list[Found]:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    card_uuid = pynvml.nvmlDeviceGetUUID(handle)
+    capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+    cuda_cores = _ask(pynvml.nvmlDeviceGetNumGpuCores, handle)
+    cores_per_sm = 64 if (7, 0) <= capability <= (8, 0) or capability == (6, 0) else 128
+    card = Found(
+        device=Device(
+            device_id=card_uuid,
+            kind="cuda",
+            name=pynvml.nvmlDeviceGetName(handle),
+            index=index,
+            arch="{}.{}".format(*capability),
+            cores=cuda_cores and cuda_cores // cores_per_sm,
+            memory_bytes=getattr(_ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0),
+            dtypes=tuple(dtype for dtype, first in _FIRST_CAPABILITY.items() if capability >= first),
+            pci_address=getattr(_ask(pynvml.nvmlDeviceGetPciInfo, handle), "busId", "")[-12:].lower() or None,
+            pcie_generation=_ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
+            pcie_width=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        ),
+        resource="GPU",
+        ray_ids=(str(cuda_order.index(card_uuid) if card_uuid in cuda_order else index), card_uuid),
+        env={"CUDA_VISIBLE_DEVICES": card_uuid},
+        driver_version=_ask(pynvml.nvmlSystemGetDriverVersion),
+        firmware_version=_ask(pynvml.nvmlDeviceGetVbiosVersion, handle),
+    )
+    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if not mig_mode or not mig_mode[0]:
+        return [card]
+    empty = Problem("unavailable", "MIG is on but the card has no instance: create one, or turn MIG off")
+    return _mig_slices(handle, card) or [replace(card, problem=empty)]
+
+
+def _mig_slices(handle: Any, card: Found) -> list[Found]:
+    slices = []
+    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        if (instance := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place)) is None:
+            continue
+        slice_uuid = pynvml.nvmlDeviceGetUUID(instance)
+        attributes = pynvml.nvmlDeviceGetAttributes(instance)
+        device = replace(
+            card.device,
+            device_id=slice_uuid,
+            name=pynvml.nvmlDeviceGetName(instance),
+            cores=attributes.multiprocessorCount,
+            memory_bytes=attributes.memorySizeMB * 2**20,
+        )
+        ray_ids = (*card.ray_ids, slice_uuid)
+        slices.append(replace(card, device=device, ray_ids=ray_ids, env={"CUDA_VISIBLE_DEVICES": slice_uuid}))
+    return slices
+
+
+def _cuda_order() -> list[str]:
+    """The UUIDs by CUDA's numbers, which are the ones that Ray hands out and need not be NVML's."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError):
+        return []
+    count = 0 if status else driver.cuDeviceGetCount()[1]
+    answers = [driver.cuDeviceGetUuid(driver.cuDeviceGet(ordinal)[1]) for ordinal in range(count)]
+    return [f"GPU-{uuid.UUID(bytes=bytes(answer.bytes))}" for failed, answer in answers if not failed]
+
+
+class Sensors:
+    def __init__(self, device: Device) -> None:
+        pynvml.nvmlInit()
+        self._own = pynvml.nvmlDeviceGetHandleByUUID(device.device_id)
+        is_slice = device.device_id.startswith("MIG-")
+        self._card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._own) if is_slice else self._own
+
+    def under_load(self) -> dict[str, Any]:
+        card = self._card
+        clock_mhz = _ask(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM)
+        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
+        return {
+            "sm_clock_mhz": clock_mhz,
+            "throttle_reasons": None
+            if reasons is None
+            else [name for bit, name in _THROTTLE_REASONS.items() if reasons & bit],
+            "power_w": _watts(_ask(pynvml.nvmlDeviceGetPowerUsage, card)),
+            "temperature_c": _ask(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
+            "memory_clock_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_MEM),
+            "pcie_generation": _ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, card),
+            "pcie_width": _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, card),
+        }
+
+    def state(self) -> dict[str, Any]:
+        card = self._card
+        remaps = _ask(pynvml.nvmlDeviceGetRemappedRows, card)
+        corrected, uncorrected = (
+            _ask(pynvml.nvmlDeviceGetTotalEccErrors, card, kind, pynvml.NVML_VOLATILE_ECC)
+            for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+        )
+        return {
+            "power_limit_w": _watts(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, card)),
+            "default_power_limit_w": _watts(_ask(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, card)),
+            "max_sm_clock_mhz": _ask(pynvml.nvmlDeviceGetMaxClockInfo, card, pynvml.NVML_CLOCK_SM),
+            "ecc_corrected": corrected,
+            "ecc_uncorrected": uncorrected,
+            "remapped_rows": remaps and remaps[0] + remaps[1],
+            "remap_pending": remaps and bool(remaps[2]),
+            "remap_failed": remaps and bool(remaps[3]),
+        }
+
+    def process_ids(self) -> list[int] | None:
+        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._own)
+        return None if processes is None else [process.pid for process in processes]
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """Any query may be unsupported on a given card or driver; its answer is then None."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000

@@ -1,0 +1,25 @@
+"""The PCI bus as Linux lists it, which shows a card even when its driver does not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+@dataclass(frozen=True)
+class PciFunction:
+    address: str
+    device: int
+    subsystem: int
+    device_class: int  # base class and subclass
+
+
+def functions_of(vendor: int, root: Path = PCI_DEVICES) -> list[PciFunction]:
+    def number(folder: Path, name: str) -> int:
+        return int((folder / name).read_text(), 16)
+
+    return [
+        PciFunction(path.name, number(path, "device"), number(path, "subsystem_device"), number(path, "class") >> 8)
+        for path in sorted(root.glob("*"))
+        if number(path, "vendor") == vendor
+    ]

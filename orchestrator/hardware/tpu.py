@@ -1,0 +1,51 @@
+"""Google TPUs, found on the PCI bus: asking JAX would lock the chips, and fail on those that are in use."""
+
+from pathlib import Path
+
+from orchestrator.hardware import pci, peaks
+from orchestrator.hardware.found import Found
+from tasks.spec import GIB, Device
+
+_GOOGLE = 0x1AE0
+_V2_SUBSYSTEM = 0x004E  # v2 and v3 share a device number
+# The values are JAX's `device_kind`.
+_KINDS = {0x27: "TPU v3", 0x5E: "TPU v4", 0x62: "TPU v5", 0x63: "TPU v5 lite", 0x6F: "TPU v6 lite", 0x76: "TPU7x"}
+_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
+
+
+def discover(root: Path = pci.PCI_DEVICES) -> list[Found]:
+    # A two-device chip may show as two functions of one address.
+    chips = {f.address.rpartition(".")[0]: f for f in pci.functions_of(_GOOGLE, root) if f.device in _KINDS}
+    found = []
+    for number, (address, function) in enumerate(chips.items()):
+        name = "TPU v2" if (function.device, function.subsystem) == (0x27, _V2_SUBSYSTEM) else _KINDS[function.device]
+        (model,) = peaks.models_named(name)
+        for part in range(model.devices_per_chip):
+            index = number * model.devices_per_chip + part
+            device = Device(
+                device_id=f"tpu-{address}-{part}",
+                kind="tpu",
+                name=name,
+                index=index,
+                arch=model.arch,
+                cores=model.cores,
+                memory_bytes=int(model.memory_gib * GIB),
+                dtypes=tuple(model.tflops),
+                pci_address=function.address,
+                process_index=part,
+            )
+            found.append(Found(device=device, resource="TPU", ray_ids=(str(number),), env=visibility([str(number)])))
+    return found
+
+
+def visibility(chips: list[str]) -> dict[str, str | None]:
+    """Makes libtpu see these chips as a slice of their own, even on a host that is part of a pod."""
+    bounds = _CHIP_BOUNDS.get(len(chips))
+    return {
+        "TPU_VISIBLE_CHIPS": ",".join(chips),
+        "TPU_VISIBLE_DEVICES": None,
+        "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+    }

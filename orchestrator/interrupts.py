@@ -1,0 +1,33 @@
+"""Makes Ctrl-C and SIGTERM one thing, and holds it back while rows are being stored."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.requested = False
+        self._is_deferred = False
+
+    def listen(self) -> None:
+        """Call it again once Ray has started, since Ray sets a handler of its own."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, *_: object) -> None:
+        is_first = not self.requested  # a second signal must not cut the clean-up short
+        self.requested = True
+        if is_first and not self._is_deferred:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """The block watches `requested` itself; KeyboardInterrupt is raised when it ends."""
+        self._is_deferred = True
+        try:
+            yield
+        finally:
+            self._is_deferred = False
+        if self.requested:
+            raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""Turns a preset, a config file and flags into one validated plan."""

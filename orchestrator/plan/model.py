@@ -1,0 +1,59 @@
+"""The plan: everything that decides what a run does. It is stored with the run."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from orchestrator.audit.thresholds import Thresholds
+from orchestrator.hardware.peaks import PEAK_DTYPES, Peak
+from orchestrator.plan.families import Family
+from tasks.settings import BaseSettings, Names, Positive, Seconds, dtype_in, one_of
+from tasks.spec import Case, Device
+
+# The families of each preset; None is all of ours.
+PRESETS: dict[str, tuple[str, ...] | None] = {
+    "quick": ("gemm",),
+    "standard": None,
+    "full": None,
+}
+
+Timeout = Annotated[Seconds, Field(gt=0)]
+
+
+class Limits(BaseSettings):
+    """Nothing waits without a limit."""
+
+    case_timeout_s: Timeout = 300  # beyond the time for which the case is meant to run
+    start_timeout_s: Timeout = 180  # for a benchmark process to import its framework and open its device
+    discovery_timeout_s: Timeout = 60
+    join_wait_s: Seconds = 120  # for expected hosts to join the cluster
+    busy_wait_s: Seconds = 30  # for other work to leave a device
+    silence_s: Annotated[Seconds, Field(ge=10)] = 60  # after which a working host that says nothing counts as lost
+
+
+class SuppliedPeak(BaseSettings):
+    tflops: dict[Annotated[str, dtype_in(*PEAK_DTYPES)], Positive] = Field(default_factory=dict)
+    memory_gb_per_s: Positive | None = None
+
+
+class PlannedFamily(BaseSettings):
+    family: Family
+    settings: dict[str, Any]
+
+    def cases(self, device: Device) -> list[Case]:
+        return self.family.cases(self.settings, device)
+
+
+class Plan(BaseSettings):
+    preset: Annotated[str, one_of("preset", PRESETS)] = "standard"
+    families: tuple[PlannedFamily, ...] = ()
+    hosts: Names = ()  # globs that narrow the run
+    accelerators: Names = ()
+    expect_hosts: Names = ()  # names or addresses
+    tags: dict[str, str] = Field(default_factory=dict)
+    limits: Limits = Limits()
+    peaks: dict[str, SuppliedPeak] = Field(default_factory=dict)
+    audit: Thresholds = Thresholds()
+
+    def supplied_peaks(self) -> dict[str, Peak]:
+        return {name: Peak(name, peak.tflops, peak.memory_gb_per_s) for name, peak in self.peaks.items()}

@@ -1,0 +1,83 @@
+"""Reads YAML that a person wrote. Scalars stay text, so that each setting's type decides what `007` or `3e-4` is."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.errors import UsageError
+from tasks.settings import fold
+
+MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 20
+MAX_VALUES = 100_000  # after aliases are expanded
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is larger than the limit of 1 MiB")
+    document = parse(content, str(path))
+    if not isinstance(document, dict | None):
+        raise UsageError(f"{path} must hold `key: value` lines")
+    return document or {}
+
+
+def parse(content: bytes | str, source: str) -> Any:
+    try:
+        root = yaml.compose(content, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        is_tab = "'\\t'" in (error.problem or "")
+        problem = "YAML does not allow a tab here: use spaces" if is_tab else error.problem
+        raise UsageError(f"{source}, line {line}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{source} is not text at position {error.position}: save it as UTF-8") from None
+    except RecursionError:
+        raise UsageError(f"{source} is nested more than {MAX_DEPTH} levels deep") from None
+    return None if root is None else _Converter(source).convert(root, 0)
+
+
+class _Converter:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._values = 0
+
+    def convert(self, node: yaml.Node, depth: int) -> Any:
+        self._values += 1
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"nested more than {MAX_DEPTH} levels deep")
+        if self._values > MAX_VALUES:
+            raise self._error(node, f"more than {MAX_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        return None if node.tag.endswith(":null") else node.value
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "a key must be a plain name")
+            converted = self.convert(value, depth + 1)
+            if key.tag.endswith(":merge"):
+                for part in converted if isinstance(converted, list) else [converted]:
+                    if not isinstance(part, dict):
+                        raise self._error(key, "`<<` takes a mapping")
+                    merged = part | merged
+            elif fold(key.value) in lines:
+                raise self._error(key, f"{key.value!r} was already set on line {lines[fold(key.value)]}")
+            else:
+                lines[fold(key.value)] = key.start_mark.line + 1
+                own[key.value] = converted
+        return merged | own
+
+    def _error(self, node: yaml.Node, problem: str) -> UsageError:
+        return UsageError(f"{self._source}, line {node.start_mark.line + 1}: {problem}")

@@ -1,0 +1,62 @@
+"""The record of what a run set out to do, which shows what an interrupted run lacks and lets it be resumed."""
+
+import json
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from orchestrator.errors import UsageError
+from orchestrator.results.dataset import Dataset
+
+Worklist = Mapping[str, Sequence[str]]  # case names by family
+
+
+@dataclass
+class Manifest:
+    run_id: str
+    started_at: str
+    plan: dict[str, Any]
+    finished: bool = False
+    worklists: list[Worklist] = field(default_factory=list)  # most devices share theirs
+    devices: dict[str, dict[str, Any]] = field(default_factory=dict)  # by id: host, accelerator, index, worklist
+
+    def expect(self, host: str, accelerator: str, device_id: str, index: int | None, worklist: Worklist) -> None:
+        if worklist not in self.worklists:
+            self.worklists.append(worklist)
+        number = self.worklists.index(worklist)
+        self.devices[device_id] = {"host": host, "accelerator": accelerator, "device_index": index, "worklist": number}
+
+    def planned_cases(self) -> Iterator[tuple[str, str, str]]:
+        """Device id, family and case name."""
+        for device_id, device in self.devices.items():
+            for family, names in self.worklists[device["worklist"]].items():
+                for name in names:
+                    yield device_id, family, name
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def record_path(run_id: str, suffix: str) -> str:
+    return f"_runs/_{run_id}{suffix}"
+
+
+def save(dataset: Dataset, manifest: Manifest) -> None:
+    dataset.write(record_path(manifest.run_id, ".json"), json.dumps(vars(manifest)).encode())
+
+
+def recorded_run_ids(dataset: Dataset) -> list[str]:
+    """Oldest first. Runs that other tools added have rows, but no record."""
+    paths = sorted(path for path in dataset.listing("_runs") if path.endswith(".json"))
+    return [path.removeprefix("_runs/_").removesuffix(".json") for path in paths]
+
+
+def load(dataset: Dataset, run_id: str) -> Manifest:
+    path = record_path(run_id, ".json")
+    try:
+        return Manifest(**json.loads(dataset.read(path)))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{dataset.location}/{path} is damaged ({error}): restore or remove it") from None

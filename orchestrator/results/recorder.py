@@ -1,0 +1,100 @@
+"""Turns outcomes into rows and stores them. The driver's recorder is a run's only writer."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from orchestrator.hardware.found import Found
+from orchestrator.results.dataset import Dataset, Row
+from orchestrator.results.schema import INVENTORY_FAMILY, SCHEMA_VERSION
+from tasks.spec import Case
+
+# Rows are stored when their family ends on their host, which keeps the files few, or after this long at the latest.
+MAX_UNSTORED_S = 60.0
+
+
+class Recorder:
+    def __init__(self, dataset: Dataset, run_id: str, tags: Mapping[str, str], on_row: Callable[[Row], None]) -> None:
+        self._dataset = dataset
+        self._shared = {"run_id": run_id, "tags": json.dumps(dict(tags)), "schema_version": SCHEMA_VERSION}
+        self._on_row = on_row
+        self._unstored: dict[str, tuple[float, list[Row]]] = {}  # by host, with the time of the first
+        # Attempt, status and seconds of the latest row, by device id and family, then by case name.
+        self._latest: dict[tuple[str, str], dict[str, tuple[int, str, float | None]]] = defaultdict(dict)
+
+    def recall(self, rows: Iterable[Row]) -> None:
+        """Takes note of rows that the run has already."""
+        for row in sorted(rows, key=lambda row: row["attempt"] or 1):
+            self._note(row)
+
+    def status(self, device_id: str, family: str, case_name: str) -> str | None:
+        latest = self._latest.get((device_id, family), {}).get(case_name)
+        return latest[1] if latest else None
+
+    def cases_with_rows(self) -> Iterable[tuple[str, str, str]]:
+        return ((*key, name) for key, cases in self._latest.items() for name in cases)
+
+    def add(self, host: str, found: Found, family: str, version: int | None, case: Case, outcome: Row) -> None:
+        row = {**_device_columns(host, found), "family": family, "family_version": version, "case_name": case.name}
+        if family != INVENTORY_FAMILY:
+            row |= _case_columns(case)
+        row |= outcome
+        row["details"] = json.dumps(row["details"]) if row.get("details") else None
+        baseline = self._latest[row["device_id"], family].get(case.baseline or "")
+        if baseline and baseline[2] and row.get("seconds"):
+            row["speedup"] = baseline[2] / row["seconds"]
+        self.add_row(row)
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        earlier = self._latest[row["device_id"], row["family"]].get(row["case_name"])
+        # The driver's clock stamps every row, so that a node whose clock is off cannot reorder the runs.
+        row |= self._shared | {"measured_at": datetime.now(UTC), "attempt": earlier[0] + 1 if earlier else 1}
+        self._note(row)
+        self._unstored.setdefault(row["host"], (time.monotonic(), []))[1].append(row)
+        self._on_row(row)
+
+    def store(self, host: str) -> None:
+        if host in self._unstored:
+            self._dataset.append(self._unstored.pop(host)[1])
+
+    def store_older_than(self, age_s: float = MAX_UNSTORED_S) -> None:
+        for host in [host for host, (since, _) in self._unstored.items() if time.monotonic() - since >= age_s]:
+            self.store(host)
+
+    def _note(self, row: Row) -> None:
+        latest = (row["attempt"] or 1, row["status"], row.get("seconds"))
+        self._latest[row["device_id"], row["family"]][row["case_name"]] = latest
+
+
+def _device_columns(host: str, found: Found) -> dict[str, Any]:
+    device = found.device
+    columns = {"host": host, "accelerator": device.model, "device_id": device.device_id}
+    if not found.is_identified:
+        return columns
+    return columns | {
+        "device_index": device.index,
+        "device_name": device.name,
+        "device_kind": device.kind,
+        "device_memory_bytes": device.memory_bytes,
+        "max_pcie_generation": device.pcie_generation,
+        "max_pcie_width": device.pcie_width,
+        "driver_version": found.driver_version,
+        "firmware_version": found.firmware_version,
+    }
+
+
+def _case_columns(case: Case) -> dict[str, Any]:
+    m, n, k = case.shape or (None, None, None)
+    return {
+        "unit": case.unit,
+        "dtype": case.dtype,
+        "implementation": case.implementation,
+        "timing": type(case.timing).__name__.lower(),
+        "baseline_case": case.baseline,
+        "m": m,
+        "n": n,
+        "k": k,
+    }

@@ -1,0 +1,91 @@
+"""The one Arrow schema of the dataset. docs/dataset.md explains each column."""
+
+import pyarrow as pa
+
+SCHEMA_VERSION = 1
+
+STATUSES = ("ok", "skipped", "unavailable", "wrong", "error", "timeout")
+INVENTORY_FAMILY = "inventory"  # of a row that stands for a host or device which could not be identified
+
+_TEXT, _REAL, _WHOLE, _FLAG = pa.string(), pa.float64(), pa.int64(), pa.bool_()
+
+# These two are in a file's path and not in the file, as Hive partitioning has it.
+PARTITION_COLUMNS = ("host", "accelerator")
+REQUIRED_COLUMNS = ("run_id", "measured_at", "device_id", "family", "case_name", "status", "value", "unit")
+
+FILE_SCHEMA = pa.schema(
+    {
+        "run_id": _TEXT,
+        "measured_at": pa.timestamp("us", tz="UTC"),
+        "device_id": _TEXT,
+        "family": _TEXT,
+        "case_name": _TEXT,
+        "status": _TEXT,
+        "value": _REAL,
+        "unit": _TEXT,
+        "message": _TEXT,
+        "attempt": _WHOLE,
+        "tags": _TEXT,
+        "schema_version": _WHOLE,
+        "family_version": _WHOLE,
+        # The device
+        "device_index": _WHOLE,
+        "device_name": _TEXT,
+        "device_kind": _TEXT,
+        "device_memory_bytes": _WHOLE,
+        "max_pcie_generation": _WHOLE,
+        "max_pcie_width": _WHOLE,
+        "driver_version": _TEXT,
+        "firmware_version": _TEXT,
+        "software": _TEXT,
+        # The case
+        "dtype": _TEXT,
+        "implementation": _TEXT,
+        "timing": _TEXT,
+        "m": _WHOLE,
+        "n": _WHOLE,
+        "k": _WHOLE,
+        # Rates
+        "tflops": _REAL,
+        "gb_per_s": _REAL,
+        "items_per_s": _REAL,
+        "peak_tflops": _REAL,
+        "peak_gb_per_s": _REAL,
+        "peak_is_estimate": _FLAG,
+        "share_of_peak": _REAL,
+        "speedup": _REAL,
+        "baseline_case": _TEXT,
+        # Timing
+        "seconds": _REAL,
+        "min_seconds": _REAL,
+        "noise": _REAL,
+        "samples": pa.list_(_REAL),
+        "steps_per_sample": _WHOLE,
+        "compile_s": _REAL,
+        "wall_s": _REAL,
+        "peak_memory_bytes": _WHOLE,
+        # Telemetry
+        "sm_clock_mhz": _REAL,
+        "max_sm_clock_mhz": _REAL,
+        "memory_clock_mhz": _REAL,
+        "power_w": _REAL,
+        "power_limit_w": _REAL,
+        "default_power_limit_w": _REAL,
+        "temperature_c": _REAL,
+        "throttle_reasons": _TEXT,
+        "pcie_generation": _WHOLE,
+        "pcie_width": _WHOLE,
+        "ecc_corrected": _WHOLE,
+        "ecc_corrected_new": _WHOLE,
+        "ecc_uncorrected": _WHOLE,
+        "ecc_uncorrected_new": _WHOLE,
+        "remapped_rows": _WHOLE,
+        "remapped_rows_new": _WHOLE,
+        "remap_pending": _FLAG,
+        "remap_failed": _FLAG,
+        "other_processes": _WHOLE,
+        "details": _TEXT,
+    }
+)
+
+SCHEMA = pa.schema([*((name, _TEXT) for name in PARTITION_COLUMNS), *FILE_SCHEMA])

@@ -1,0 +1,126 @@
+"""One run from end to end, as the driver of a Ray cluster: survey, reserve, record the plan, measure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+from orchestrator.errors import UsageError
+from orchestrator.fleet.hosts import WHOLE_HOST, Host
+from orchestrator.fleet.reserve import reserve
+from orchestrator.fleet.schedule import Scheduler
+from orchestrator.fleet.survey import Expected, survey
+from orchestrator.fleet.work import Assignment, assign, select
+from orchestrator.hardware import peaks
+from orchestrator.hardware.found import Found
+from orchestrator.interrupts import Interrupts
+from orchestrator.plan.model import Plan
+from orchestrator.report import text
+from orchestrator.report.progress import Progress
+from orchestrator.results import manifest as manifests
+from orchestrator.results.dataset import Dataset
+from orchestrator.results.manifest import Manifest
+from orchestrator.results.read import files_by_run, missing_rows, read_files
+from orchestrator.results.recorder import Recorder
+from orchestrator.results.schema import INVENTORY_FAMILY
+from orchestrator.worker.jobs import not_ok
+from tasks.spec import Case
+
+
+def measure_fleet(
+    run_id: str,
+    plan: Plan,
+    dataset: Dataset,
+    expected: Expected,
+    env: Mapping[str, str | None],
+    progress: Progress,
+    interrupts: Interrupts,
+) -> None:
+    """Does what the run still lacks: for a new run, everything."""
+    recorder = Recorder(dataset, run_id, plan.tags, progress.row)
+    hosts = survey(plan, expected, progress.note)
+    if run_id in manifests.recorded_run_ids(dataset):
+        manifest = manifests.load(dataset, run_id)
+        columns = ("device_id", "family", "case_name", "attempt", "status", "seconds")
+        recorder.recall(read_files(dataset, files_by_run(dataset)[run_id], columns).table.to_pylist())
+        hosts = _hosts_of_the_run(hosts, manifest, recorder)
+    else:
+        manifest = Manifest(run_id, datetime.now(UTC).isoformat(), plan.model_dump(mode="json"))
+
+    with reserve(hosts, plan.limits, progress.note) as (hosts, options):
+        everything = assign(plan, hosts)
+        record_intent(manifest, hosts, everything)
+        manifests.save(dataset, manifest)
+
+        def is_missing(found: Found, family: str, case: Case) -> bool:
+            status = recorder.status(found.device.device_id, family, case.name)
+            return status is None or (status == "unavailable" and not found.problem)
+
+        work = select(everything, is_missing)
+        stand_ins = [(h, f) for h in hosts for f in h.devices if not f.is_identified]
+        stand_ins = [(h, f) for h, f in stand_ins if is_missing(f, INVENTORY_FAMILY, _stand_in_case(f))]
+        _announce(run_id, hosts, sum(map(len, work)) + len(stand_ins), progress)
+        for host, found in stand_ins:
+            assert found.problem
+            outcome = not_ok(found.problem.status, found.problem.message)
+            recorder.add(host.name, found, INVENTORY_FAMILY, None, _stand_in_case(found), outcome)
+
+        scheduler = Scheduler(options, env, plan.limits, recorder, progress, interrupts)
+        scheduler.measure(work)
+
+    with interrupts.deferred():
+        gone = "the device was not in the cluster when the run was resumed: bring it back, then resume again"
+        for row in missing_rows(manifest, recorder.cases_with_rows(), gone):
+            recorder.add_row(row)
+        recorder.store_older_than(0)
+        manifest.finished = True
+        manifests.save(dataset, manifest)
+
+
+def record_intent(manifest: Manifest, hosts: Sequence[Host], assignments: Sequence[Assignment]) -> None:
+    worklists: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for assignment in assignments:
+        for device_id, cases in assignment.cases.items():
+            worklists[device_id][assignment.family.family.name] = [case.name for case in cases]
+    for host in hosts:
+        for found in host.devices:
+            device = found.device
+            if found.is_identified:
+                manifest.expect(host.name, device.model, device.device_id, device.index, worklists[device.device_id])
+            else:
+                worklist = {INVENTORY_FAMILY: [_stand_in_case(found).name]}
+                manifest.expect(host.name, device.model, device.device_id, None, worklist)
+    manifest.finished = False
+
+
+def _stand_in_case(found: Found) -> Case:
+    return Case(name=WHOLE_HOST if found.device.device_id.endswith(f":{WHOLE_HOST}") else "device")
+
+
+def _hosts_of_the_run(hosts: list[Host], manifest: Manifest, recorder: Recorder) -> list[Host]:
+    """For a resumed run: leaves out hosts that were no part of it, and notes those that have come at last."""
+    names = {device["host"] for device in manifest.devices.values()}
+    awaited = {name for name in names if recorder.status(f"{name}:{WHOLE_HOST}", INVENTORY_FAMILY, WHOLE_HOST)}
+    kept = [host for host in hosts if host.name in names or any(map(host.is_called, awaited))]
+    if not any(host.node_id for host in kept):
+        raise UsageError(
+            f"this cluster has none of the hosts of run {manifest.run_id}: name the cluster that it ran on"
+        )
+    for name in awaited:
+        device_id = f"{name}:{WHOLE_HOST}"
+        here = next((h for h in kept if h.is_called(name) and any(f.is_identified for f in h.devices)), None)
+        if here and recorder.status(device_id, INVENTORY_FAMILY, WHOLE_HOST) == "unavailable":
+            row = {"host": name, "accelerator": manifest.devices[device_id]["accelerator"], "device_id": device_id}
+            outcome = not_ok("skipped", f"joined later, as {here.name}")
+            recorder.add_row(row | {"family": INVENTORY_FAMILY, "case_name": WHOLE_HOST} | outcome)
+    # A host that is identified in the run already needs no stand-in while it is away: its own rows say so.
+    return [host for host in kept if host.node_id or host.name in awaited]
+
+
+def _announce(run_id: str, hosts: Sequence[Host], cases: int, progress: Progress) -> None:
+    devices = [found.device for host in hosts for found in host.devices]
+    models = ", ".join(f"{n} × {model}" for model, n in Counter(device.model for device in devices).most_common())
+    progress.note(f"Run {run_id}: {text.count(cases, 'case')} on {text.count(len(hosts), 'host')} ({models})")
+    unrated = (f.device for host in hosts for f in host.devices if f.is_identified and not f.device.peak_tflops)
+    for name in sorted({device.name for device in unrated}):
+        progress.note(f"The peak of {name} is unknown, so its rates have no share: {peaks.how_to_supply(name)}")
+    progress.expect(cases, len(devices))

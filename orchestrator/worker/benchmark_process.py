@@ -1,0 +1,51 @@
+"""The program of a benchmark process: it runs cases on its device, and reports each as soon as it ends."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+
+from orchestrator.hardware.sensors import Sensors, open_sensors
+from orchestrator.worker import frameworks
+from orchestrator.worker.harness import outcome_of, run_case
+from orchestrator.worker.jobs import ProcessJob, not_ok
+from orchestrator.worker.processes import attach
+from orchestrator.worker.telemetry import within_limit
+
+
+def main(job: ProcessJob, send: Callable[..., None]) -> None:
+    sensors = [within_limit(functools.partial(open_sensors, device)) for device in (job.device, *job.others)]
+    if holders := _wait_until_free([each for each in sensors if each], job.busy_wait_s):
+        message = f"in use by another process (pid {', '.join(map(str, holders))}): stop it, then run with --resume"
+        send(event="refused", outcome=not_ok("unavailable", message), busy=True)
+        return
+    try:
+        cases = {case.name: case for case in job.family.cases(job.device)}
+        frameworks.open_device(cases[job.case_names[0]].framework, job.device)
+    except Exception as error:
+        send(event="refused", outcome=outcome_of(error, declared_bytes=0), busy=False)
+        return
+    send(event="ready")
+
+    for name in job.case_names:
+        # The rows of a process that drives several devices go to each of them, and must not carry another's sensors.
+        outcome = run_case(job.family.family, cases[name], job.device, None if job.others else sensors[0])
+        last = outcome["status"] == "error"  # the device's context may be broken: the next case gets a new process
+        send(event="result", outcome=outcome, last=last)
+        if last:
+            return
+
+
+def _wait_until_free(sensors: list[Sensors], wait_s: float) -> list[int]:
+    """We have not opened the device yet, so any process on it is another's, or our last one on its way out."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        holders = [pid for each in sensors for pid in within_limit(each.process_ids) or []]
+        if not holders or time.monotonic() >= deadline:
+            return holders
+        time.sleep(0.2)
+
+
+if __name__ == "__main__":
+    main(*attach())
+    os._exit(0)  # the frameworks' own shutdown takes a second and may hang

@@ -1,0 +1,107 @@
+"""Opens a device in torch or JAX, and makes sure that it is the device whose name the rows will carry."""
+
+import functools
+import gc
+import importlib.metadata
+import platform
+import sys
+
+from orchestrator.hardware import peaks
+from tasks.spec import Case, Device, Unavailable
+
+# Distributions whose versions are recorded, by the module whose import shows that they are in use.
+_LIBRARIES = {
+    "torch": ("torch", "nvidia-cublas", "nvidia-cublas-cu12", "nvidia-nccl-cu13", "nvidia-nccl-cu12"),
+    "triton": ("triton",),
+    "torchao": ("torchao",),
+    "transformers": ("transformers",),
+    "jax": ("jax", "jaxlib", "libtpu"),
+    "flax": ("flax", "optax"),
+    "cuda.core": ("cuda-core", "nvidia-cuda-nvrtc"),
+}
+
+
+def open_device(framework: str | None, device: Device) -> None:
+    if framework == "torch":
+        _open_in_torch(device)
+    elif framework == "jax":
+        _open_in_jax(device)
+
+
+def _open_in_torch(device: Device) -> None:
+    import torch
+
+    if device.kind == "cpu":
+        torch.set_num_threads(device.cores or 1)
+        return
+    if not {"cuda": torch.version.cuda, "rocm": torch.version.hip}.get(device.kind):
+        raise Unavailable(f"torch {torch.__version__} on this host is not built for {device.kind}: install one that is")
+    try:
+        seen = torch.cuda.get_device_properties(0)
+    except RuntimeError as error:
+        if "too old" in str(error):
+            raise Unavailable(f"the driver is too old for torch {torch.__version__}: update it") from error
+        raise
+    if device.device_id.startswith("GPU-") and f"GPU-{seen.uuid}" != device.device_id:
+        raise Unavailable(f"torch opened GPU-{seen.uuid} in its place: check how the container maps its GPUs")
+    if device.kind == "rocm" and f"{seen.pci_bus_id:02x}" != (device.pci_address or "::").split(":")[1]:
+        raise Unavailable(
+            f"torch opened the GPU on PCI bus {seen.pci_bus_id:02x} in its place: check ROCR_VISIBLE_DEVICES"
+        )
+
+
+def _open_in_jax(device: Device) -> None:
+    import jax
+
+    try:
+        seen = jax.local_devices()[device.process_index]
+    except RuntimeError as error:
+        if "in use" in str(error) or "busy" in str(error):
+            raise Unavailable(f"another process is using the device: {error}") from error
+        raise
+    if seen.platform != {"cuda": "gpu", "rocm": "gpu"}.get(device.kind, device.kind):
+        raise Unavailable(
+            f"JAX fell back to the {seen.platform.upper()}: install its {device.kind} plugin on this host"
+        )
+    if device.kind == "tpu":
+        cores = getattr(seen, "num_cores", None) or device.cores
+        if peaks.resolve(seen.device_kind).accelerator != device.model or cores != device.cores:
+            raise Unavailable(
+                f"JAX sees a {seen.device_kind} of {cores} cores, so the peak of {device.model} is not its own"
+            )
+    jax.config.update("jax_default_device", seen)
+
+
+def start_case(case: Case, device: Device) -> None:
+    """Gives back the memory of the case before."""
+    if case.framework == "torch" and device.kind != "cpu":
+        import torch
+
+        if torch.cuda.memory_allocated() > 2**28:  # a collection takes tenths of a second with torch imported
+            gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    elif case.framework == "jax":
+        gc.collect()
+
+
+def peak_memory_bytes(case: Case, device: Device) -> int | None:
+    """JAX's own count cannot be reset between cases, so a JAX family gives the compiler's in its details."""
+    if case.framework != "torch" or device.kind == "cpu":
+        return None
+    import torch
+
+    return torch.cuda.max_memory_allocated()
+
+
+def versions(only_in_use: bool = True) -> dict[str, str]:
+    names = [name for module, names in _LIBRARIES.items() if module in sys.modules or not only_in_use for name in names]
+    return {"python": platform.python_version()} | {name: version for name in names if (version := _version(name))}
+
+
+@functools.cache
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,108 @@
+"""Starts one of our modules as a process that we can time out and kill with all that it started."""
+
+import contextlib
+import faulthandler
+import importlib.util
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+OUR_PACKAGES = ("orchestrator", "tasks", "fleet_kernels")
+KILL_WAIT_S = 10.0  # a process in an uninterruptible driver call outlives SIGKILL
+LOG_BYTES = 2**16
+
+
+def package_folders() -> list[Path]:
+    specs = [importlib.util.find_spec(name) for name in OUR_PACKAGES]
+    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+
+
+def environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """This process's, with the changes, and with the very code that this process runs first on the path."""
+    roots = [str(folder.parent) for folder in package_folders() if folder.parent.name != "site-packages"]
+    path = os.pathsep.join(dict.fromkeys([*roots, *filter(None, [os.environ.get("PYTHONPATH")])]))
+    merged = {**os.environ, "PYTHONPATH": path, **changes}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def attach() -> tuple[Any, Callable[..., None]]:
+    """Called by the started module: returns its job, and the function that sends an event."""
+    faulthandler.enable()
+    job = pickle.load(sys.stdin.buffer)
+    # Standard input stays open for as long as the parent lives. When it closes, for whatever reason, this shell ends
+    # our process group, with any compiler or data loader that we started. It works while we hang in a driver.
+    subprocess.Popen(["sh", "-c", "read line; kill -s KILL 0"])
+    events = Connection(int(sys.argv[1]), readable=False)
+
+    def send(**event: object) -> None:
+        sys.stdout.flush()
+        events.send(event)
+
+    return job, send
+
+
+class Process:
+    def __init__(self, module: str, job: object, env: Mapping[str, str | None]) -> None:
+        self._events, write_end = Pipe(duplex=False)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
+        with write_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(write_end.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[write_end.fileno()],
+                env=environment(env),
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # it died at once, which `next_event` will show
+            pickle.dump(job, self._process.stdin)
+            self._process.stdin.flush()
+
+    def next_event(self, timeout_s: float) -> dict[str, Any] | None:
+        """None if the process has ended; raises TimeoutError if it says nothing in time."""
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            ended = self._process.poll() is not None
+            try:
+                if self._events.poll(0 if ended else 0.2):
+                    return self._events.recv()
+            except (EOFError, OSError):
+                time.sleep(0.05)  # it is on its way out
+            if ended:  # its own children may hold the pipe open
+                return None
+        raise TimeoutError
+
+    def describe_death(self) -> str:
+        code = self._process.returncode
+        if code is not None and code < 0:
+            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+            return f"the process was ended by {signal.Signals(-code).name}{hint}"
+        last_line = self.output().strip().rpartition("\n")[2][:300]
+        return f"the process exited with status {code}" + (f" ({last_line})" if last_line else "")
+
+    def output(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), LOG_BYTES, max(size - LOG_BYTES, 0)).decode(errors="replace")
+
+    def end(self) -> bool:
+        """Kills the process and its group, and says whether it is gone."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(KILL_WAIT_S)
+        self._events.close()
+        self._log.close()
+        return self._process.returncode is not None

@@ -1,0 +1,80 @@
+"""The `gemm` family: the vendor library's matrix product, in each type, against that type's peak."""
+
+import math
+from collections.abc import Iterator
+
+from tasks.settings import DTYPES, BaseSettings, Dimension, Dtype, Many, Seconds, Shape
+from tasks.spec import Burst, Case, Device, Sustained, Workload
+
+VERSION = 1
+KINDS = ("cuda", "rocm", "cpu")
+
+ACCELERATOR_SIZES = (512, 1024, 2048, 4096, 8192, 16384)
+CPU_SIZES = (256, 512, 1024, 2048)
+_INPUT_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
+_LIBRARIES = {"cuda": "cublas", "rocm": "hipblas", "cpu": "torch-cpu"}
+
+
+class Settings(BaseSettings):
+    sizes: Many[Dimension] | None = None  # the cubes of the sweep; by default they suit the device
+    shapes: Many[Shape] = ()  # more shapes for the sweep
+    dtype: Dtype | None = None  # of the sweep; by default the first of bf16, fp16 and fp32 that the device has
+    dtypes: Many[Dtype] = DTYPES  # each gets one large case
+    large_size: Dimension | None = None  # by default 8192, and on a CPU 1024 or 4096 by its cores
+    fill: bool = True  # add the shape that fills a GPU's SMs evenly
+    sustained_s: Seconds = 1.5  # to settle, and as long again to measure; 0 leaves the case out
+
+
+PRESETS = {
+    "quick": Settings(sizes=(), dtypes=("fp32", "bf16", "fp8")),
+    "standard": Settings(),
+    "full": Settings(sustained_s=10),
+}
+
+
+def cases(settings: Settings, device: Device) -> Iterator[Case]:
+    on_cpu = device.kind == "cpu"
+    main = settings.dtype or next((name for name in ("bf16", "fp16") if name in device.dtypes), "fp32")
+    sizes = (CPU_SIZES if on_cpu else ACCELERATOR_SIZES) if settings.sizes is None else settings.sizes
+    size = settings.large_size or (8192 if not on_cpu else 4096 if (device.cores or 1) >= 16 else 1024)
+    large = (size, size, size)
+
+    bursts = [(main, (edge, edge, edge)) for edge in sizes] + [(main, shape) for shape in settings.shapes]
+    if settings.fill and device.kind in ("cuda", "rocm") and device.cores:
+        bursts.append((main, filling_shape(device.cores)))
+    bursts += [(dtype, large) for dtype in settings.dtypes]
+    for dtype, shape in dict.fromkeys(bursts):
+        yield _case(dtype, shape, Burst(), device)
+    if settings.sustained_s:  # last, so that its heat reaches no burst
+        yield _case(main, large, Sustained(settings.sustained_s, settings.sustained_s), device)
+
+
+def prepare(case: Case, device: Device) -> Workload:
+    from tasks import gemm_torch
+
+    assert case.dtype and case.shape
+    return gemm_torch.workload(case.dtype, case.shape, device)
+
+
+def filling_shape(cores: int) -> tuple[int, int, int]:
+    """The shape nearest to 4096 × 4096 whose 128 × 256 output tiles keep every SM busy to the end."""
+    outputs = [(128 * i, 256 * j) for i in range(1, cores + 64) for j in range(2, 33, 2) if i * j % cores == 0]
+    m, n = min(outputs, key=lambda output: sum(abs(math.log(edge / 4096)) for edge in output))
+    return m, n, 8192
+
+
+def _case(dtype: str, shape: tuple[int, int, int], timing: Burst | Sustained, device: Device) -> Case:
+    m, n, k = shape
+    size = _INPUT_BYTES[dtype]
+    operand_bytes = (m + n) * k * size + m * n * max(size, 4 if dtype == "int8" else 2)
+    conversion_bytes = 2 * max(m, n) * k if size == 1 else 0
+    reference_bytes = 8 * k * min(n, 2048)
+    return Case(
+        name=f"{dtype}-{m}x{n}x{k}-{type(timing).__name__.lower()}",
+        timing=timing,
+        implementation=_LIBRARIES[device.kind],
+        dtype=dtype,
+        shape=shape,
+        memory_bytes=operand_bytes + conversion_bytes + reference_bytes,
+        skip=None if dtype in device.dtypes else f"{device.model} has no hardware for {dtype} matrix products",
+    )

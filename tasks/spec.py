@@ -1,0 +1,114 @@
+"""What a family is given (a device) and what it hands back (cases and workloads)."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["cuda", "rocm", "tpu", "cpu"]
+Unit = Literal["TFLOP/s", "GB/s", "tokens/s"]
+Layout = Literal["parallel", "turns", "node"]
+
+GIB = 2**30
+
+
+class Unsupported(Exception):
+    """The case does not apply to this hardware: its row is `skipped`."""
+
+
+class Unavailable(Exception):
+    """The case should run here and cannot, through no fault of the device: its row is `unavailable`."""
+
+
+class WrongResult(Exception):
+    """The device computed something else than it should have: its row is `wrong`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """One thing that a framework calls a device: a GPU, a MIG slice, a TPU device, or a host's CPUs."""
+
+    device_id: str
+    kind: Kind
+    name: str  # as the vendor's library reports it
+    model: str = ""  # the short name, such as H100-SXM
+    index: int = 0  # as the vendor's own tool numbers it
+    arch: str = ""  # such as 9.0, gfx942, tpu-v5e or Zen3
+    cores: int | None = None  # SMs, CUs, TensorCores, or the physical CPU cores that we may use
+    memory_bytes: int = 0
+    dtypes: tuple[str, ...] = ()  # the types that it multiplies in hardware
+    peak_tflops: Mapping[str, float] = field(default_factory=dict)
+    memory_gb_per_s: float | None = None
+    peak_is_estimate: bool = False
+    pci_address: str | None = None
+    pcie_generation: int | None = None  # what the card can do, whatever its link does now
+    pcie_width: int | None = None
+    process_index: int = 0  # its place among the devices that its process sees; above 0 on two-device TPU chips
+    node_devices: int = 1  # how many devices of this model the run measures on its node
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """NVIDIA's compute capability; (0, 0) for other devices."""
+        major, _, minor = self.arch.partition(".")
+        return (int(major), int(minor)) if self.kind == "cuda" and minor else (0, 0)
+
+    @property
+    def torch_device(self) -> str:
+        return "cpu" if self.kind == "cpu" else "cuda"
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Short stretches of work after rests, over before power management reacts: shows the silicon."""
+
+    samples: int = 8
+    rest_s: float = 0.5
+
+
+@dataclass(frozen=True)
+class Sustained:
+    """Unbroken work, measured once the clocks have settled: shows power and cooling.
+
+    With `steps`, the counts of steps replace the two durations.
+    """
+
+    settle_s: float = 1.5
+    measure_s: float = 1.5
+    warmup_steps: int = 0
+    steps: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One measurement. A family subclasses it to carry its own parameters.
+
+    The name must hold everything that changes the rate, since rows of one name are compared with each other.
+    """
+
+    name: str
+    unit: Unit = "TFLOP/s"
+    timing: Burst | Sustained = Burst()
+    framework: Literal["torch", "jax"] | None = "torch"  # chooses the clock; None for plain Python on the host
+    implementation: str | None = None
+    dtype: str | None = None
+    peak_dtype: str | None = None  # the peak that applies, where it is not `dtype`'s
+    peak_gb_per_s: float | None = None  # for a rate in GB/s
+    shape: tuple[int, int, int] | None = None  # M, N, K
+    memory_bytes: int | None = None  # the most that it needs; a smaller device skips the case
+    baseline: str | None = None  # an earlier case of the family; the row's `speedup` is relative to it
+    skip: str | None = None  # why it does not apply, where that is known without touching the device
+    # parallel: a process per device, all at once. turns: one device at a time. node: one process drives all the
+    # node's devices of one model, each of which gets the row, so the workload states the work of one device.
+    layout: Layout = "parallel"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A case that is ready to run. The harness calls `step` once, then `check`, times `step`, and checks again."""
+
+    step: Callable[[], object]  # must not wait for the device; under JAX it returns its output arrays
+    check: Callable[[], None]  # raises WrongResult unless the latest step's output is right
+    flops: float | None = None  # these three count one step
+    bytes: float | None = None
+    items: float | None = None
+    capturable: bool = False  # whether steps may be recorded in a CUDA graph and replayed
+    details: Callable[[], Mapping[str, object]] = dict  # more values for the row, read after the timing

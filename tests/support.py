@@ -1,0 +1,105 @@
+"""What tests share: the command line as a real subprocess, devices, and a case run in this process."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import psutil
+
+from orchestrator.hardware import probe
+from orchestrator.hardware.peaks import with_peak
+from orchestrator.hardware.sensors import open_sensors
+from orchestrator.plan.build import EXAMPLE_DEVICE, build_plan
+from orchestrator.worker import frameworks
+from orchestrator.worker.harness import run_case
+
+PROJECT = Path(__file__).parent.parent
+FAKES = PROJECT / "tests" / "fakes"
+SCRIPTED = str(PROJECT / "tests" / "families" / "scripted.py")
+H100 = EXAMPLE_DEVICE
+
+
+class Cli:
+    """Runs `python -m orchestrator` in a folder of its own, on an embedded Ray unless `env` says otherwise."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.results = folder / "results"
+        self.mark = uuid.uuid4().hex  # every process that a command starts inherits it
+        self.env = os.environ | {"RAY_ADDRESS": "local", "HF_HUB_OFFLINE": "1", "FLEETMARK_TEST_MARK": self.mark}
+        self.prefix = []
+
+    def start(self, *arguments, **options):
+        command = [*self.prefix, sys.executable, "-m", "orchestrator", *map(str, arguments)]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **streams | options)
+
+    def __call__(self, *arguments, status=0):
+        process = self.start(*arguments)
+        out, err = process.communicate(timeout=400)
+        assert process.returncode == status, f"exit status {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+    def json(self, *arguments, status=0):
+        return json.loads(self(*arguments, "--format", "json", status=status).stdout)
+
+    def rows(self):
+        rows = pd.read_parquet(self.results).astype({"host": str, "accelerator": str})
+        return rows.sort_values("measured_at", ignore_index=True)
+
+    def living_processes(self):
+        processes = psutil.process_iter(["environ", "cmdline"])
+        return [
+            p.info["cmdline"] for p in processes if (p.info["environ"] or {}).get("FLEETMARK_TEST_MARK") == self.mark
+        ]
+
+
+def scripted(*steps):
+    """Arguments that run tests/families/scripted.py with one case for each step."""
+    return ["--family", SCRIPTED, "--set", f"scripted.steps={','.join(steps)}"]
+
+
+def read_until(process, text):
+    """Returns a command's output up to the line that holds the text."""
+    seen = ""
+    for line in process.stdout:
+        seen += line
+        if text in line:
+            return seen
+    raise AssertionError(f"{text!r} never came:\n{seen}\n{process.stderr.read()}")
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return condition()
+
+
+def local_device(kind="cpu", **changes):
+    found = next(found for found in probe.discover() if found.device.kind == kind)
+    return replace(with_peak(found.device, {}), **changes)
+
+
+def planned_family(name, *overrides, preset=None):
+    """`overrides` are KEY=VALUE."""
+    prefix = Path(name).stem
+    return build_plan(preset=preset, families=[name], overrides=[f"{prefix}.{o}" for o in overrides]).families[0]
+
+
+def measure_here(family, device):
+    """The outcome of each of a planned family's cases by name, from the real harness but without Ray."""
+    outcomes = {}
+    for case in family.cases(device):
+        if case.skip:
+            outcomes[case.name] = {"status": "skipped", "message": case.skip}
+        else:
+            frameworks.open_device(case.framework, device)
+            outcomes[case.name] = run_case(family.family, case, device, open_sensors(device))
+    return outcomes
