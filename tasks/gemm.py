@@ -22,7 +22,9 @@ class Settings(BaseSettings):
     dtypes: Many[Dtype] = DTYPES  # each gets one large case
     large_size: Dimension | None = None  # by default 8192, and on a CPU 1024 or 4096 by its cores
     fill: bool = True  # add the shape that fills a GPU's SMs evenly
-    sustained_s: Seconds = 1.5  # to settle, and as long again to measure; 0 leaves the case out
+    # How long to measure, after three quarters as long to settle; 0 leaves the case out. At its power limit a
+    # Hopper card's rate swings with a period of one second, so whole seconds repeat best.
+    sustained_s: Seconds = 2
 
 
 PRESETS = {
@@ -46,7 +48,7 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
     for dtype, shape in dict.fromkeys(bursts):
         yield _case(dtype, shape, Burst(), device)
     if settings.sustained_s:  # last, so that its heat reaches no burst
-        yield _case(main, large, Sustained(settings.sustained_s, settings.sustained_s), device)
+        yield _case(main, large, Sustained(0.75 * settings.sustained_s, settings.sustained_s), device)
 
 
 def prepare(case: Case, device: Device) -> Workload:

@@ -61,7 +61,7 @@ class Burst:
     """Short stretches of work after rests, over before power management reacts: shows the silicon."""
 
     samples: int = 8
-    rest_s: float = 0.5
+    rest_s: float = 0.25
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Sustained:
     """
 
     settle_s: float = 1.5
-    measure_s: float = 1.5
+    measure_s: float = 2.0
     warmup_steps: int = 0
     steps: int | None = None
 

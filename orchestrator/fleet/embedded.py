@@ -5,7 +5,7 @@ import os
 import site
 import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -20,10 +20,8 @@ def embedded_ray() -> Iterator[Mapping[str, str | None]]:
     """Yields the changes that give a benchmark process the user's own environment back."""
     # Ray's sockets lie in this folder, and a socket's path may have 107 bytes at most, so TMPDIR will not do.
     with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=os.environ.get("RAY_TMPDIR", "/tmp")) as home:
-        # Unless this file is in its home, Ray asks the clouds' metadata services where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         changes = {
-            "HOME": home,
+            "HOME": home,  # where Ray keeps its token
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONPATH": processes.environment({})["PYTHONPATH"],
             "PYTHONSAFEPATH": "1",
@@ -36,7 +34,8 @@ def embedded_ray() -> Iterator[Mapping[str, str | None]]:
         original = {name: os.environ.get(name) for name in changes if name != "PYTHONPATH"}
         others = set(psutil.Process().children(recursive=True))
         try:
-            with _environment(changes):
+            # Ray puts the current folder first on its workers' path, where a user's tasks.py would hide our package.
+            with _environment(changes), contextlib.chdir(home):
                 _start(home)
             yield original
         finally:
@@ -46,14 +45,17 @@ def embedded_ray() -> Iterator[Mapping[str, str | None]]:
 def _start(home: str) -> None:
     import ray
 
-    ray.init(
-        address="local",
-        num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core
-        object_store_memory=2**27,
-        include_dashboard=False,
-        log_to_driver=False,
-        _temp_dir=home,
-    )
+    # Even with no dashboard, Ray starts its process and waits two seconds for it, only to gather usage statistics.
+    # That process is also the one that asks the clouds' metadata services where it runs.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            address="local",
+            num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core
+            object_store_memory=2**27,
+            include_dashboard=False,
+            log_to_driver=False,
+            _temp_dir=home,
+        )
 
 
 def _stop(others: set[psutil.Process]) -> None:

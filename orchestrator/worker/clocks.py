@@ -12,6 +12,7 @@ Batch = Callable[[], object]
 class Clock(Protocol):
     sample_s: float  # the shortest stretch of work that it times well
     burst_window_s: float  # how long work may go on after a rest, and still be a burst
+    needs_rest: bool
 
     def batch(self, workload: Workload, steps: int) -> Batch:
         """Returns a callable that issues that many steps with as little overhead as the workload allows."""
@@ -45,7 +46,8 @@ class HostClock:
     def __init__(self, device: Device, waits_for_jax: bool) -> None:
         # A dispatch and a wait cost some 100 µs, and a CPU's scheduler disturbs on the scale of milliseconds.
         self.sample_s = 0.02
-        self.burst_window_s = float("inf") if device.kind == "cpu" else 0.04
+        self.burst_window_s = 0.3 if device.kind == "cpu" else 0.045
+        self.needs_rest = device.kind != "cpu"  # a rest only sends a CPU's threads to sleep
         self._waits_for_jax = waits_for_jax
 
     def batch(self, workload: Workload, steps: int) -> Batch:
@@ -68,6 +70,7 @@ class HostClock:
 class EventClock:
     sample_s = 0.002  # a thousand times the events' resolution
     burst_window_s = 0.025  # an H100 holds its clock about this long under a full matrix load
+    needs_rest = True
 
     def __init__(self) -> None:
         import torch

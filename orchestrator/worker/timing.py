@@ -52,13 +52,10 @@ def _burst(workload: Workload, mode: Burst, clock: Clock, watch: Watch) -> Timin
     issue_s = time.perf_counter() - began
     batch_s = clock.seconds(start, clock.mark(output))
 
-    per_round = max(1, int(min(mode.samples, clock.burst_window_s / batch_s)))
-    # A slow CPU case gets about two seconds in all.
-    per_round = min(per_round, max(MIN_SAMPLES, int(2 / batch_s)))
-    rounds = min(math.ceil(mode.samples / per_round), MAX_ROUNDS) if math.isfinite(clock.burst_window_s) else 1
+    per_round = max(1, min(mode.samples, int(clock.burst_window_s / batch_s)))
     samples = []
-    for _ in range(rounds):
-        time.sleep(mode.rest_s if math.isfinite(clock.burst_window_s) else 0)
+    for _ in range(min(math.ceil(mode.samples / per_round), MAX_ROUNDS)):
+        time.sleep(mode.rest_s if clock.needs_rest else 0)
         clock.get_ahead(min(0.002 + 1.5 * issue_s * per_round, 0.1))
         with watch():
             marks = [clock.mark()] + [clock.mark(batch()) for _ in range(per_round)]

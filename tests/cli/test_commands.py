@@ -1,0 +1,50 @@
+"""Commands and refusals that start no Ray."""
+
+import csv
+
+import pytest
+
+from orchestrator.cli.options import Format
+from orchestrator.cli.output import print_records
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "--family", "gem"], "did you mean 'gemm'"),
+        (["run", "--set", "gemm.sizes=0"], "gemm.sizes"),
+        (["run", "--config", "absent.yaml"], "absent.yaml: No such file"),
+        (["run", "--results", "/proc/results"], "cannot write to the dataset at /proc/results"),
+        (["run", "--resume"], "no run to resume"),
+        (["run", "--resume", "--preset", "quick"], "stored plan"),
+        (["runs"], "no run in results"),
+    ],
+)
+def test_a_refusal_is_one_line_and_exit_2(cli, arguments, message):
+    done = cli(*arguments, status=2)
+    assert done.stdout == "" and message in done.stderr and done.stderr.count("\n") == 1
+    assert not cli.results.exists()
+
+
+def test_a_dry_run_prints_a_config_that_gives_the_same_plan(cli):
+    printed = cli("run", "--preset", "quick", "--set", "gemm.shapes=8x16x32", "--tag", "rack=007", "--dry-run").stdout
+    (cli.folder / "again.yaml").write_text(printed)
+    assert cli("run", "--config", "again.yaml", "--dry-run").stdout == printed
+    assert "bf16-8x16x32-burst" in printed and not cli.results.exists()
+
+
+def test_peaks_answers_in_the_contracts_form(cli):
+    known, unknown = cli.json("peaks", "NVIDIA H100 80GB HBM3"), cli.json("peaks", "NVIDIA GB10")
+    assert (known["accelerator"], known["tflops"]["bf16"], known["memory_gb_per_s"]) == ("H100-SXM", 989.4, 3350)
+    assert (unknown["accelerator"], unknown["tflops"]) == ("GB10", {})
+    table = {row["accelerator"]: row for row in csv.DictReader(cli("peaks", "--format", "csv").stdout.splitlines())}
+    assert table["TPU-v5e"]["bf16"] == "197.0"
+
+
+def test_users_text_stays_text(capsys):
+    records = [{"host": "=cmd()", "message": "[bold]x[/] \x1b[2J", "value": -1.5}]
+    print_records(records, list(records[0]), Format.csv)
+    assert capsys.readouterr().out.splitlines()[1].startswith("'=cmd(),")
+    print_records(records, list(records[0]), Format.table)
+    printed = capsys.readouterr().out
+    assert "[bold]x[/]" in printed and "\x1b" not in printed

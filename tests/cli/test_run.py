@@ -1,0 +1,111 @@
+"""`run` on one machine, as a subprocess with a real embedded Ray."""
+
+import json
+import re
+import shutil
+import signal
+import socket
+
+import pytest
+
+from tests.support import eventually, read_until, scripted
+
+TINY_GEMM = ["--family", "gemm", "--set", "gemm.sizes=64", "--set", "gemm.large_size=128"]
+TINY_GEMM += ["--set", "gemm.sustained_s=0.2"]
+
+
+@pytest.fixture(autouse=True)
+def without_gpus(cli):
+    cli.env["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def test_a_cpu_machine_is_audited_from_a_folder_with_its_own_tasks_module(cli):
+    (cli.folder / "tasks.py").write_text("raise SystemExit('the wrong tasks.py')")
+    done = cli("run", *TINY_GEMM, "--tag", "rack=007")
+    assert "embedded Ray" in done.stdout.splitlines()[0] and "PASS" in done.stdout
+    assert done.stderr == "" and cli.living_processes() == []
+
+    rows = cli.rows()
+    measured = rows[rows.status == "ok"]
+    assert set(rows.host) == {socket.gethostname()} and set(rows.status) == {"ok", "skipped"}
+    assert {"fp32", "fp64"} <= set(measured.dtype) and set(measured.timing) == {"burst", "sustained"}
+    assert list(measured.value) == pytest.approx(
+        list(2 * measured.m * measured.n * measured.k / measured.seconds / 1e12)
+    )
+    assert rows[rows.status != "ok"].value.isna().all() and "torch" in json.loads(measured.software.iloc[0])
+    (run,) = cli.json("runs")
+    assert (run["run_id"], run["tags"], run["finished"]) == (rows.run_id[0], {"rack": "007"}, True)
+    others = [path for path in cli.results.rglob("*") if path.is_file() and path.suffix != ".parquet"]
+    assert others and all(path.name.startswith("_") for path in others)
+
+
+def test_each_fault_gets_its_status_and_the_cases_around_it_are_kept(cli):
+    expected = {"raise": "error", "segfault": "error", "exit": "error", "hang": "timeout", "wrong": "wrong"}
+    expected |= {"drift": "wrong", "unsupported": "skipped", "lack": "unavailable"}
+    steps = ["ok", *(step for fault in expected for step in (fault, "ok"))]
+    done = cli("run", *scripted(*steps), "--set", "limits.case_timeout_s=3", "--format", "json", status=1)
+
+    rows = cli.rows()
+    assert list(rows.status) == [expected.get(step, "ok") for step in steps]
+    assert list(rows.value.notna()) == [step == "ok" for step in steps]
+    messages = dict(zip(steps, rows.message, strict=True))
+    assert "illegal memory access" in messages["raise"] and "SIGSEGV" in messages["segfault"]
+    assert "a_library_that_is_not_there" in messages["lack"]
+    assert [device["verdict"] for device in json.loads(done.stdout)["devices"]] == ["fail"]
+    (log,) = cli.results.glob("_runs/*.log")
+    assert "noise from 0-ok" in log.read_text() and "noise from 0-ok" not in done.stderr
+    assert cli.living_processes() == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "status", "verdict"),
+    [
+        (("ok", "raise"), 1, "fail"),
+        (("ok", "segfault"), 1, "fail"),
+        (("ok", "hang"), 1, "fail"),
+        (("ok", "wrong"), 1, "fail"),
+        (("ok", "lack"), 3, "untested"),
+        (("unsupported",), 3, "untested"),
+    ],
+)
+def test_the_exit_status_follows_the_verdict(cli, steps, status, verdict):
+    audit = cli.json("run", *scripted(*steps), "--set", "limits.case_timeout_s=2", status=status)
+    assert [(device["verdict"], len(device["findings"])) for device in audit["devices"]] == [(verdict, 1)]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_keeps_its_rows_and_is_resumed(cli, stop):
+    gate = cli.folder / "gate"
+    process = cli.start("run", *scripted("ok", "wait", "ok"), "--set", f"scripted.gate={gate}")
+    read_until(process, "0-ok")
+    process.send_signal(stop)
+    rest, _ = process.communicate(timeout=60)
+    assert process.returncode == 3 and f"--resume {cli.rows().run_id[0]}" in rest and "UNTESTED" in rest
+    assert eventually(lambda: cli.living_processes() == [])
+
+    gate.touch()
+    cli("run", "--resume")
+    rows = cli.rows()
+    assert (list(rows.case_name), rows.run_id.nunique()) == (["0-ok", "1-wait", "2-ok"], 1)
+
+
+def test_two_runs_share_a_dataset_at_once(cli):
+    processes = [cli.start("run", *scripted("ok", "ok")) for _ in range(2)]
+    assert [(process.communicate(), process.returncode)[1] for process in processes] == [0, 0]
+    assert list(cli.rows().groupby("run_id").size()) == [2, 2]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_the_embedded_ray_contacts_nothing_outside(cli):
+    trace = cli.folder / "trace"
+    cli.env = {name: value for name, value in cli.env.items() if "USAGE_STATS" not in name} | {"HOME": str(cli.folder)}
+    cli.prefix = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s0", "-o", trace]
+    cli("run", *scripted("ok"))
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_devices_lists_the_cpu_with_an_estimated_peak(cli):
+    (device,) = cli.json("devices")
+    assert (device["host"], device["peak_is_estimate"]) == (socket.gethostname(), True)
+    assert "torch" in device["software"] and not cli.results.exists()
