@@ -110,5 +110,7 @@ class Workload:
     flops: float | None = None  # these three count one step
     bytes: float | None = None
     items: float | None = None
+    # More things that one step does; each gives a detail NAME_per_s.
+    counts: Mapping[str, float] = field(default_factory=dict)
     capturable: bool = False  # whether steps may be recorded in a CUDA graph and replayed
     details: Callable[[], Mapping[str, object]] = dict  # more values for the row, read after the timing

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.hardware.found import Found
 from orchestrator.results.dataset import Dataset, Row
-from orchestrator.results.schema import INVENTORY_FAMILY, SCHEMA_VERSION
+from orchestrator.results.schema import FAMILY_COLUMNS, INVENTORY_FAMILY, SCHEMA_VERSION
 from tasks.spec import Case
 
 # Rows are stored when their family ends on their host, which keeps the files few, or after this long at the latest.
@@ -42,7 +42,9 @@ class Recorder:
         if family != INVENTORY_FAMILY:
             row |= _case_columns(case)
         row |= outcome
-        row["details"] = json.dumps(row["details"]) if row.get("details") else None
+        details = dict(row.get("details") or {})
+        row |= {name: details.pop(name) for name in FAMILY_COLUMNS if name in details}
+        row["details"] = json.dumps(details) if details else None
         baseline = self._latest[row["device_id"], family].get(case.baseline or "")
         if baseline and baseline[2] and row.get("seconds"):
             row["speedup"] = baseline[2] / row["seconds"]

@@ -13,6 +13,9 @@ _TEXT, _REAL, _WHOLE, _FLAG = pa.string(), pa.float64(), pa.int64(), pa.bool_()
 PARTITION_COLUMNS = ("host", "accelerator")
 REQUIRED_COLUMNS = ("run_id", "measured_at", "device_id", "family", "case_name", "status", "value", "unit")
 
+# A family's details of these names get a column; its other details go into `details` as JSON.
+FAMILY_COLUMNS = ("examples_per_s", "loss", "elapsed_s", "peak_memory_bytes")
+
 FILE_SCHEMA = pa.schema(
     {
         "run_id": _TEXT,
@@ -55,6 +58,11 @@ FILE_SCHEMA = pa.schema(
         "share_of_peak": _REAL,
         "speedup": _REAL,
         "baseline_case": _TEXT,
+        # Of some families
+        "examples_per_s": _REAL,
+        "loss": _REAL,
+        "elapsed_s": _REAL,
+        "peer_host": _TEXT,
         # Timing
         "seconds": _REAL,
         "min_seconds": _REAL,

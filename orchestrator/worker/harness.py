@@ -52,11 +52,12 @@ def _measure(family: Family, case: Case, device: Device, telemetry: Telemetry) -
     workload.check()
     timing = measure(workload, case.timing, clock, telemetry.watch)
     workload.check()  # some faults show only under load
+    more_rates = {f"{name}_per_s": count / timing.seconds for name, count in workload.counts.items()}
     return rates(case, workload, timing, device) | {
         "compile_s": compile_s,
         "peak_memory_bytes": frameworks.peak_memory_bytes(case, device),
         # As plain values: the driver cannot unpickle a tensor.
-        "details": json.loads(json.dumps(dict(workload.details()), default=lambda array: array.tolist())),
+        "details": json.loads(json.dumps({**more_rates, **workload.details()}, default=lambda array: array.tolist())),
     }
 
 
