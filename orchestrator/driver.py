@@ -1,21 +1,17 @@
-"""Carries out `run` and `devices` on a cluster."""
+"""Carries out `run` and `devices` on whichever cluster was meant."""
 
-import sys
 from typing import Any
 
-from orchestrator import run_log
+from orchestrator.drive_here import drive_here, log_path
+from orchestrator.drive_on_head import drive_on_head
 from orchestrator.errors import UsageError
-from orchestrator.fleet.embedded import embedded_ray
-from orchestrator.fleet.hosts import Host
-from orchestrator.hardware import peaks
-from orchestrator.hardware.found import Found
+from orchestrator.fleet.target import Target
 from orchestrator.interrupts import Interrupts
 from orchestrator.plan.model import Plan
 from orchestrator.report.progress import Progress
+from orchestrator.request import Ending, Request
 from orchestrator.results import manifest as manifests
 from orchestrator.results.dataset import Dataset
-
-EMBEDDED = "No cluster found: starting an embedded Ray to audit this machine"
 
 
 def stored_plan(dataset: Dataset, run_id: str | None) -> tuple[str, Plan]:
@@ -27,51 +23,41 @@ def stored_plan(dataset: Dataset, run_id: str | None) -> tuple[str, Plan]:
     return manifest.run_id, Plan.model_validate(manifest.plan)
 
 
-def run(run_id: str, plan: Plan, dataset: Dataset, progress: Progress) -> None:
+def run(run_id: str, plan: Plan, dataset: Dataset, target: Target, progress: Progress) -> bool:
+    """Does what the run lacks, and says whether there is anything to audit."""
     dataset.check_writable()
-    progress.note(EMBEDDED)
-    interrupts = Interrupts()
-    interrupts.listen()
-    log = run_log.log_path(run_id, dataset)
+    request = Request(plan=plan, expected=target.expected, run_id=run_id, results=dataset.location)
     try:
-        with progress.live(), run_log.noise_to(log), embedded_ray() as env:
-            from orchestrator.fleet.survey import Expected
-            from orchestrator.runner import measure_fleet
+        ending = _drive(request, target, progress)
+    except UsageError as error:
+        ending = Ending(error=str(error))
+    has_begun = run_id in manifests.recorded_run_ids(dataset)
+    how_to_finish = f"To finish the run: python -m orchestrator run --resume {run_id}"
+    if ending.error:
+        raise UsageError(f"{ending.error}. {how_to_finish}" if has_begun else ending.error)
+    if ending.stopped:
+        progress.note(f"Stopped. {how_to_finish}" if has_begun else "Stopped before anything was measured")
+    if has_begun:
+        has_log = log_path(request).exists()
+        progress.note(f"Rows are in {dataset.location}" + (f", and the log is {log_path(request)}" if has_log else ""))
+    return has_begun
 
-            interrupts.listen()
-            measure_fleet(run_id, plan, dataset, Expected(), env, progress, interrupts)
+
+def list_devices(plan: Plan, target: Target, progress: Progress) -> list[dict[str, Any]]:
+    ending = _drive(Request(plan=plan, expected=target.expected), target, progress)
+    if ending.error or ending.stopped:
+        raise UsageError(ending.error or "stopped")
+    return ending.devices
+
+
+def _drive(request: Request, target: Target, progress: Progress) -> Ending:
+    progress.note(target.announcement)
+    interrupts = Interrupts()
+    try:
+        interrupts.listen()
+        with progress.live():
+            if target.through_head_of:
+                return drive_on_head(request, target.through_head_of, progress, interrupts)
+            return drive_here(request, target.address, progress, interrupts)
     except KeyboardInterrupt:
-        if run_id not in manifests.recorded_run_ids(dataset):
-            progress.note("Stopped before anything was measured")
-            sys.exit(3)
-        progress.note(f"Stopped. To finish the run: python -m orchestrator run --resume {run_id}")
-    progress.note(f"Rows are in {dataset.location}, and the log is {log}")
-
-
-def list_devices(plan: Plan, progress: Progress) -> list[dict[str, Any]]:
-    progress.note(EMBEDDED)
-    with run_log.noise_to(run_log.log_path("devices")), embedded_ray():
-        from orchestrator.fleet.survey import Expected, survey
-
-        return [_describe(host, found) for host in survey(plan, Expected(), progress.note) for found in host.devices]
-
-
-def _describe(host: Host, found: Found) -> dict[str, Any]:
-    device = found.device
-    unknown_peak = None if device.peak_tflops else f"peak unknown: {peaks.how_to_supply(device.name)}"
-    return {
-        "host": host.name,
-        "accelerator": device.model,
-        "device_id": device.device_id,
-        "device_index": device.index if found.is_identified else None,
-        "device_name": device.name,
-        "memory_gib": round(device.memory_bytes / 2**30, 1) or None,
-        "cores": device.cores,
-        "tflops": dict(device.peak_tflops),
-        "memory_gb_per_s": device.memory_gb_per_s,
-        "peak_is_estimate": device.peak_is_estimate,
-        "driver_version": found.driver_version,
-        "software": dict(host.software),
-        "status": found.problem.status if found.problem else "ok",
-        "note": found.problem.message if found.problem else unknown_peak,
-    }
+        return Ending(stopped=True)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 class Interrupts:
     def __init__(self) -> None:
         self.requested = False
-        self._is_deferred = False
+        self._is_held = False
 
     def listen(self) -> None:
         """Call it again once Ray has started, since Ray sets a handler of its own."""
@@ -18,16 +18,14 @@ class Interrupts:
     def _handle(self, *_: object) -> None:
         is_first = not self.requested  # a second signal must not cut the clean-up short
         self.requested = True
-        if is_first and not self._is_deferred:
+        if is_first and not self._is_held:
             raise KeyboardInterrupt
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """The block watches `requested` itself; KeyboardInterrupt is raised when it ends."""
-        self._is_deferred = True
+    def held(self) -> Iterator[None]:
+        """Within the block a signal only sets `requested`."""
+        self._is_held = True
         try:
             yield
         finally:
-            self._is_deferred = False
-        if self.requested:
-            raise KeyboardInterrupt
+            self._is_held = False

@@ -2,20 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.hosts import WHOLE_HOST, Host
 from orchestrator.fleet.reserve import reserve
 from orchestrator.fleet.schedule import Scheduler
-from orchestrator.fleet.survey import Expected, survey
+from orchestrator.fleet.survey import survey
 from orchestrator.fleet.work import Assignment, assign, select
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found
 from orchestrator.interrupts import Interrupts
-from orchestrator.plan.model import Plan
 from orchestrator.report import text
-from orchestrator.report.progress import Progress
+from orchestrator.report.progress import ProgressRelay
+from orchestrator.request import Request
 from orchestrator.results import manifest as manifests
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.manifest import Manifest
@@ -27,24 +26,21 @@ from tasks.spec import Case
 
 
 def measure_fleet(
-    run_id: str,
-    plan: Plan,
-    dataset: Dataset,
-    expected: Expected,
-    env: Mapping[str, str | None],
-    progress: Progress,
-    interrupts: Interrupts,
+    request: Request, env: Mapping[str, str | None], progress: ProgressRelay, interrupts: Interrupts
 ) -> None:
     """Does what the run still lacks: for a new run, everything."""
+    assert request.run_id
+    run_id, plan, dataset = request.run_id, request.plan, Dataset(request.results)
     recorder = Recorder(dataset, run_id, plan.tags, progress.row)
-    hosts = survey(plan, expected, progress.note)
-    if run_id in manifests.recorded_run_ids(dataset):
-        manifest = manifests.load(dataset, run_id)
+    hosts = survey(plan, request.expected, progress.note)
+    is_recorded = run_id in manifests.recorded_run_ids(dataset)
+    manifest = (
+        manifests.load(dataset, run_id) if is_recorded else manifests.new_manifest(run_id, plan.model_dump(mode="json"))
+    )
+    if manifest.devices:
         columns = ("device_id", "family", "case_name", "attempt", "status", "seconds")
         recorder.recall(read_files(dataset, files_by_run(dataset)[run_id], columns).table.to_pylist())
         hosts = _hosts_of_the_run(hosts, manifest, recorder)
-    else:
-        manifest = Manifest(run_id, datetime.now(UTC).isoformat(), plan.model_dump(mode="json"))
 
     with reserve(hosts, plan.limits, progress.note) as (hosts, options):
         everything = assign(plan, hosts)
@@ -67,7 +63,7 @@ def measure_fleet(
         scheduler = Scheduler(options, env, plan.limits, recorder, progress, interrupts)
         scheduler.measure(work)
 
-    with interrupts.deferred():
+    with interrupts.held():
         gone = "the device was not in the cluster when the run was resumed: bring it back, then resume again"
         for row in missing_rows(manifest, recorder.cases_with_rows(), gone):
             recorder.add_row(row)
@@ -116,7 +112,7 @@ def _hosts_of_the_run(hosts: list[Host], manifest: Manifest, recorder: Recorder)
     return [host for host in kept if host.node_id or host.name in awaited]
 
 
-def _announce(run_id: str, hosts: Sequence[Host], cases: int, progress: Progress) -> None:
+def _announce(run_id: str, hosts: Sequence[Host], cases: int, progress: ProgressRelay) -> None:
     devices = [found.device for host in hosts for found in host.devices]
     models = ", ".join(f"{n} × {model}" for model, n in Counter(device.model for device in devices).most_common())
     progress.note(f"Run {run_id}: {text.count(cases, 'case')} on {text.count(len(hosts), 'host')} ({models})")

@@ -49,8 +49,8 @@ class Cli:
     def json(self, *arguments, status=0):
         return json.loads(self(*arguments, "--format", "json", status=status).stdout)
 
-    def rows(self):
-        rows = pd.read_parquet(self.results).astype({"host": str, "accelerator": str})
+    def rows(self, results="results"):
+        rows = pd.read_parquet(self.folder / results).astype({"host": str, "accelerator": str})
         return rows.sort_values("measured_at", ignore_index=True)
 
     def living_processes(self):

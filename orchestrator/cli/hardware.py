@@ -6,12 +6,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from orchestrator.cli.options import Accelerators, Config, Format, FormatOption, Hosts
+from orchestrator.cli.options import Accelerators, Address, Cluster, Config, Format, FormatOption, Hosts
 from orchestrator.cli.output import messages_console, print_json, print_records
 
 
 def devices(
-    config: Config = None, hosts: Hosts = None, accelerators: Accelerators = None, output: FormatOption = Format.table
+    config: Config = None,
+    hosts: Hosts = None,
+    accelerators: Accelerators = None,
+    address: Address = None,
+    cluster: Cluster = None,
+    output: FormatOption = Format.table,
 ) -> None:
     """List the fleet's devices and their peaks."""
     from orchestrator.plan.build import build_plan
@@ -19,9 +24,10 @@ def devices(
     plan = build_plan(config=config, hosts=hosts or (), accelerators=accelerators or ())
 
     from orchestrator import driver
+    from orchestrator.fleet.target import find_target
     from orchestrator.report.progress import Progress
 
-    records = driver.list_devices(plan, Progress(messages_console(output)))
+    records = driver.list_devices(plan, find_target(address, cluster), Progress(messages_console(output)))
     if output is Format.table:
         columns = [
             "host",

@@ -18,5 +18,9 @@ FormatOption = Annotated[
 ]
 Results = Annotated[str, Option(metavar="PATH_OR_URI", help="The dataset: a folder, s3://… or gs://….")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of settings.")]
+Address = Annotated[
+    str | None, Option(metavar="ADDR", help="A running Ray's HOST:PORT, or `local` for an embedded one.")
+]
+Cluster = Annotated[Path | None, Option(metavar="FILE", help="The file that the cluster was brought up from.")]
 Hosts = Annotated[list[str] | None, Option("--host", metavar="GLOB", help="Only these hosts.")]
 Accelerators = Annotated[list[str] | None, Option("--accelerator", metavar="GLOB", help="Only these models.")]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from orchestrator.cli.options import Accelerators, Config, Format, FormatOption, Hosts, Results
+from orchestrator.cli.options import Accelerators, Address, Cluster, Config, Format, FormatOption, Hosts, Results
 from orchestrator.cli.output import messages_console, print_json, print_records
 from orchestrator.errors import UsageError
 
@@ -27,6 +27,8 @@ def run(
     hosts: Hosts = None,
     accelerators: Accelerators = None,
     tags: Annotated[list[str] | None, Option("--tag", metavar="KEY=VALUE", help="Label the run's rows.")] = None,
+    address: Address = None,
+    cluster: Cluster = None,
     resume: Annotated[
         str | None, Option(metavar="[RUN]", help="Do what a run (by default the latest) still lacks.")
     ] = None,
@@ -52,17 +54,21 @@ def run(
         return _print_plan(plan, output)
 
     from orchestrator import driver
-    from orchestrator.cli.verdicts import print_audit
+    from orchestrator.fleet.target import find_target
     from orchestrator.report.progress import Progress
     from orchestrator.results.dataset import Dataset
     from orchestrator.results.manifest import new_run_id
-    from orchestrator.review import audit_run
 
     dataset = Dataset(results)
     run_id, plan = driver.stored_plan(dataset, None if resume == LATEST else resume) if resume else (new_run_id(), plan)
     if dry_run:
         return _print_plan(plan, output)
-    driver.run(run_id, plan, dataset, Progress(messages_console(output)))
+    if not driver.run(run_id, plan, dataset, find_target(address, cluster), Progress(messages_console(output))):
+        sys.exit(3)
+
+    from orchestrator.cli.verdicts import print_audit
+    from orchestrator.review import audit_run
+
     audit, rows = audit_run(dataset, run_id)
     print_audit(audit, rows, output)
     sys.exit(audit.exit_status())

@@ -23,9 +23,12 @@ class Host:
     devices: tuple[Found, ...] = ()
     software: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def known_names(self) -> set[str]:
+        return {name.lower() for name in (self.name, self.hostname, self.hostname.partition(".")[0], self.address)}
+
     def is_called(self, name: str) -> bool:
-        own = (self.name, self.hostname, self.hostname.partition(".")[0], self.address)
-        return name.lower() in map(str.lower, own)
+        return name.lower() in self.known_names
 
     def matches(self, globs: Sequence[str]) -> bool:
         return matches_any((self.name, self.hostname, self.address), globs)

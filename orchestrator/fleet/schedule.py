@@ -17,13 +17,16 @@ from orchestrator.fleet.survey import describe_ray_error, living_node_ids
 from orchestrator.fleet.work import Assignment, Ledger
 from orchestrator.interrupts import Interrupts
 from orchestrator.plan.model import Limits
-from orchestrator.report.progress import Progress
+from orchestrator.report.progress import ProgressRelay
 from orchestrator.results.recorder import Recorder
 from orchestrator.worker.jobs import NodeReport, not_ok
 from orchestrator.worker.supervisor import STUCK_MESSAGE
 
 POLL_S = 0.25
 NODE_POLL_S = 2.0
+# Rows are stored when their family ends on their host, and sooner if they have waited long. A small fleet waits only
+# seconds; a large one longer, to keep its files few.
+MAX_UNSTORED_S = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ class Scheduler:
         env: Mapping[str, str | None],
         limits: Limits,
         recorder: Recorder,
-        progress: Progress,
+        progress: ProgressRelay,
         interrupts: Interrupts,
     ) -> None:
         self._options, self._env, self._limits = options, env, limits
@@ -62,13 +65,15 @@ class Scheduler:
         """Returns when every case has a stored row. If told to stop, stores what has ended and raises."""
         for assignment in assignments:
             self._queues[assignment.host.name].append(assignment)
-        with self._interrupts.deferred():
+        with self._interrupts.held():
             try:
                 self._work()
             finally:
                 for task in self._tasks.values():
                     ray.cancel(task.reference, force=True)
                 self._recorder.store_older_than(0)
+        if self._interrupts.requested:
+            raise KeyboardInterrupt
 
     def _work(self) -> None:
         for name in list(self._queues):
@@ -85,7 +90,7 @@ class Scheduler:
                 self._finish(number)
             if time.monotonic() - nodes_polled_at >= NODE_POLL_S:
                 self._abandon_lost_hosts()
-                self._recorder.store_older_than()
+                self._recorder.store_older_than(min(3 + len(self._queues) / 2, MAX_UNSTORED_S))
                 self._progress.tick(len(self._tasks))
                 nodes_polled_at = time.monotonic()
 
@@ -107,8 +112,6 @@ class Scheduler:
         try:
             letters = ray.get(self._mailbox.collect.remote(), timeout=self._limits.silence_s)
         except ray.exceptions.RayError as error:
-            if self._interrupts.requested:  # the signal may have reached an embedded Ray too
-                return
             raise UsageError(f"lost contact with Ray: {describe_ray_error(error)}") from None
         for number, result in letters:
             if task := self._tasks.get(number):

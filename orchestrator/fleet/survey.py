@@ -1,23 +1,19 @@
 """Waits for the expected hosts, and asks every node for its devices."""
 
+import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ray
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet import hosts as naming
+from orchestrator.fleet.cluster_file import Expected
 from orchestrator.fleet.hosts import Host, matches_any
 from orchestrator.hardware.found import Problem
 from orchestrator.plan.model import Plan
 from orchestrator.worker.inventory import take_inventory
-
-
-@dataclass(frozen=True)
-class Expected:
-    names: tuple[str, ...] = ()  # host names or addresses
-    count: int = 0  # of nodes, where a cloud chooses their names
 
 
 def survey(plan: Plan, expected: Expected, note: Callable[[str], None]) -> list[Host]:
@@ -55,13 +51,15 @@ def _joined_hosts() -> list[Host]:
 def _wait_for_hosts(plan: Plan, expected: Expected, note: Callable[[str], None]) -> tuple[list[Host], list[str]]:
     deadline = time.monotonic() + plan.limits.join_wait_s
     announced = False
+    addresses = {name: _address_of(name) for name in expected.names}  # a cluster file may hold DNS names
     while True:
         joined = _joined_hosts()
         names = dict.fromkeys((*expected.names, *plan.expect_hosts))
-        absent = [name for name in names if not any(host.is_called(name) for host in joined)]
+        here = {name for host in joined for name in host.known_names}
+        absent = [name for name in names if name.lower() not in here and addresses.get(name) not in here]
         absent += [f"node-{n + 1}-of-{expected.count}" for n in range(len(joined) + len(absent), expected.count)]
         # An absent host, known by its address alone, may yet match a pattern; but not a name that is here.
-        has_all_named = bool(plan.hosts) and all(any(host.is_called(glob) for host in joined) for glob in plan.hosts)
+        has_all_named = bool(plan.hosts) and all(glob.lower() in here for glob in plan.hosts)
         if not absent or has_all_named or time.monotonic() >= deadline:
             return joined, [name for name in absent if matches_any([name], plan.hosts)]
         if not announced:
@@ -69,6 +67,13 @@ def _wait_for_hosts(plan: Plan, expected: Expected, note: Callable[[str], None])
             note(f"Waiting up to {plan.limits.join_wait_s:g} s for {listed} to join")
             announced = True
         time.sleep(1)
+
+
+def _address_of(name: str) -> str | None:
+    try:
+        return socket.gethostbyname(name)
+    except (OSError, UnicodeError):
+        return None
 
 
 def _take_inventories(hosts: list[Host], plan: Plan) -> list[Host]:

@@ -1,11 +1,12 @@
 """Shows how far a run has come: a live bar on a terminal, plain lines elsewhere."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
 from orchestrator.report import text
@@ -13,6 +14,8 @@ from orchestrator.results.dataset import Row
 
 MAX_DEVICES_IN_DETAIL = 8  # beyond this, plain output has a line for each trouble and a count now and then
 COUNT_PERIOD_S = 10.0
+_SHOWN_COLUMNS = ["host", "device_kind", "device_index", "family", "case_name", "status", "message"]
+_SHOWN_COLUMNS += ["value", "unit", "share_of_peak", "peak_is_estimate"]
 
 
 class Progress:
@@ -21,7 +24,7 @@ class Progress:
         self._bar = Bar(
             SpinnerColumn(),
             BarColumn(bar_width=20),
-            MofNCompleteColumn(),
+            TaskProgressColumn("{task.completed:.0f}/{task.total}"),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False),
             console=console,
@@ -31,7 +34,7 @@ class Progress:
             refresh_per_second=2,  # the driver may share its CPUs with a benchmark
             disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task("starting", total=None)
+        self._task = self._bar.add_task("", total=None)
         self._done = self._total = 0
         self._in_detail = True
         self._last_line_at = time.monotonic()
@@ -46,22 +49,30 @@ class Progress:
             yield
 
     def note(self, message: str, style: str = "") -> None:
-        self._console.print(text.plain(message, style), soft_wrap=True)
+        self._show(message, style)
         self._last_line_at = time.monotonic()
+
+    def _show(self, message: str, style: str) -> None:
+        self._console.print(text.plain(message, style), soft_wrap=True)
+
+    def replay(self, event: dict[str, Any]) -> None:
+        """Takes what a ProgressRelay has sent."""
+        getattr(self, event.pop("event"))(**event)
 
     def expect(self, cases: int, devices: int) -> None:
         self._total += cases
         self._in_detail = devices <= MAX_DEVICES_IN_DETAIL
-        self._bar.update(self._task, total=self._total, description="")
+        self._bar.update(self._task, total=self._total)
 
     def row(self, row: Row) -> None:
         self._done += 1
+        self._bar.update(self._task, completed=self._done)
         is_trouble = row["status"] not in ("ok", "skipped")
         if is_trouble and (trouble := (row["host"], row["message"])) not in self._troubles:
             self._troubles.add(trouble)
             self.note(self._numbered(_describe(row)), "yellow" if row["status"] == "unavailable" else "red")
         elif self._console.is_terminal:
-            self._bar.update(self._task, completed=self._done, description=text.plain(_describe(row)).plain)
+            self._bar.update(self._task, description=text.plain(_describe(row)).plain)
         elif self._in_detail and not is_trouble:
             self.note(self._numbered(_describe(row)))
 
@@ -72,6 +83,25 @@ class Progress:
 
     def _numbered(self, line: str) -> str:
         return f"[{self._done:>{len(str(self._total))}}/{self._total}] {line}"
+
+
+class ProgressRelay:
+    """Stands for a Progress in another process."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+
+    def note(self, message: str) -> None:
+        self._send(event="note", message=message)
+
+    def expect(self, cases: int, devices: int) -> None:
+        self._send(event="expect", cases=cases, devices=devices)
+
+    def row(self, row: Row) -> None:
+        self._send(event="row", row={name: row.get(name) for name in _SHOWN_COLUMNS})
+
+    def tick(self, busy_hosts: int) -> None:
+        self._send(event="tick", busy_hosts=busy_hosts)
 
 
 def _describe(row: Row) -> str:

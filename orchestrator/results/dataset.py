@@ -48,6 +48,9 @@ class Dataset:
     def check_writable(self) -> None:
         path = f"_runs/_{uuid.uuid4().hex}.tmp"
         self.write(path, bytes(2**16))
+        self.delete(path)
+
+    def delete(self, path: str) -> None:
         with self._naming_failure("write to"):
             self.filesystem.delete_file(f"{self.root}/{path}")
 

@@ -40,6 +40,10 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
+def new_manifest(run_id: str, plan: dict[str, Any]) -> Manifest:
+    return Manifest(run_id, datetime.now(UTC).isoformat(), plan)
+
+
 def record_path(run_id: str, suffix: str) -> str:
     return f"_runs/_{run_id}{suffix}"
 

@@ -12,9 +12,6 @@ from orchestrator.results.dataset import Dataset, Row
 from orchestrator.results.schema import FAMILY_COLUMNS, INVENTORY_FAMILY, SCHEMA_VERSION
 from tasks.spec import Case
 
-# Rows are stored when their family ends on their host, which keeps the files few, or after this long at the latest.
-MAX_UNSTORED_S = 60.0
-
 
 class Recorder:
     def __init__(self, dataset: Dataset, run_id: str, tags: Mapping[str, str], on_row: Callable[[Row], None]) -> None:
@@ -62,7 +59,7 @@ class Recorder:
         if host in self._unstored:
             self._dataset.append(self._unstored.pop(host)[1])
 
-    def store_older_than(self, age_s: float = MAX_UNSTORED_S) -> None:
+    def store_older_than(self, age_s: float) -> None:
         for host in [host for host, (since, _) in self._unstored.items() if time.monotonic() - since >= age_s]:
             self.store(host)
 

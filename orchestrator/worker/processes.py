@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 OUR_PACKAGES = ("orchestrator", "tasks", "fleet_kernels")
 KILL_WAIT_S = 10.0  # a process in an uninterruptible driver call outlives SIGKILL
@@ -50,9 +50,9 @@ def attach() -> tuple[Any, Callable[..., None]]:
 
 
 class Process:
-    def __init__(self, module: str, job: object, env: Mapping[str, str | None]) -> None:
+    def __init__(self, module: str, job: object, env: Mapping[str, str | None], log: IO[bytes] | None = None) -> None:
         self._events, write_end = Pipe(duplex=False)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
+        self._log = log or tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
         with write_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(write_end.fileno())],
@@ -93,6 +93,9 @@ class Process:
     def output(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), LOG_BYTES, max(size - LOG_BYTES, 0)).decode(errors="replace")
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
 
     def end(self) -> bool:
         """Kills the process and its group, and says whether it is gone."""

@@ -1,0 +1,85 @@
+"""Runs the driver on this machine, in a process of its own.
+
+Ray's native code prints what it likes, may hang while it connects, and exits with status 1 when it loses its cluster.
+At arm's length, none of that reaches the screen or the exit status.
+"""
+
+import contextlib
+import fcntl
+import tempfile
+import time
+from pathlib import Path
+from typing import IO
+
+from orchestrator.errors import UsageError
+from orchestrator.interrupts import Interrupts
+from orchestrator.report.progress import Progress
+from orchestrator.request import Ending, Request
+from orchestrator.results.dataset import Dataset
+from orchestrator.results.manifest import record_path
+from orchestrator.worker.processes import Process
+
+ATTACH_LIMIT_S = 24.0
+EMBEDDED_LIMIT_S = 180.0
+STOP_LIMIT_S = 30.0
+
+
+def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
+    with _open_log(request) as log, interrupts.held():
+        process = Process("orchestrator.driver_process", (request, address), {}, log)
+        try:
+            return _follow(process, address, progress, interrupts)
+        finally:
+            process.end()
+
+
+def log_path(request: Request) -> Path:
+    """Beside the run's record where the dataset is a folder, and otherwise among the temporary files."""
+    assert request.run_id
+    if (dataset := Dataset(request.results)).is_local:
+        return Path(dataset.root, record_path(request.run_id, ".log"))
+    return Path(tempfile.gettempdir(), f"fleetmark-{request.run_id}.log")
+
+
+def _open_log(request: Request) -> IO[bytes]:
+    if not request.run_id:
+        return tempfile.TemporaryFile()
+    path = log_path(request)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    log = path.open("a+b")
+    try:
+        # A POSIX lock is this process's alone, whoever inherits the file, and so ends the moment that we do.
+        fcntl.lockf(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise UsageError(f"run {request.run_id} is still going on: let it end, or stop it first") from None
+    except OSError:  # a network file system may have no locks
+        pass
+    return log
+
+
+def _follow(process: Process, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
+    deadline = time.monotonic() + (ATTACH_LIMIT_S if address else EMBEDDED_LIMIT_S)
+    is_stopping = False
+    while time.monotonic() < deadline:
+        if interrupts.requested and not is_stopping:
+            process.ask_to_stop()
+            is_stopping, deadline = True, time.monotonic() + STOP_LIMIT_S
+        with contextlib.suppress(TimeoutError):
+            event = process.next_event(0.2)
+            if event is None:
+                return (
+                    Ending(stopped=True)
+                    if is_stopping
+                    else Ending(error=f"Ray's driver failed: {process.describe_death()}")
+                )
+            if event["event"] == "ended":
+                return event["ending"]
+            if event["event"] == "connected":
+                deadline = deadline if is_stopping else float("inf")
+            else:
+                progress.replay(event)
+    if is_stopping:
+        return Ending(stopped=True)
+    if address:
+        return Ending(error=f"cannot join the Ray cluster at {address}: run on one of its nodes, or use --cluster")
+    return Ending(error=f"the embedded Ray did not start within {EMBEDDED_LIMIT_S:g} s: does `nvidia-smi` hang?")

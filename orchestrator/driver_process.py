@@ -1,0 +1,67 @@
+"""The program of the driver's process: it joins or starts Ray, carries out one request, and reports as it goes."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.errors import UsageError
+from orchestrator.fleet.attach import attached_ray
+from orchestrator.fleet.embedded import embedded_ray
+from orchestrator.fleet.hosts import Host
+from orchestrator.hardware import peaks
+from orchestrator.hardware.found import Found
+from orchestrator.interrupts import Interrupts
+from orchestrator.report.progress import ProgressRelay
+from orchestrator.request import Ending, Request
+from orchestrator.worker.processes import attach
+
+
+def main(request: Request, address: str | None, send: Callable[..., None]) -> Ending:
+    interrupts, progress = Interrupts(), ProgressRelay(send)
+    try:
+        interrupts.listen()
+        with attached_ray(address, request.plan) if address else embedded_ray() as env:
+            interrupts.listen()
+            send(event="connected")
+            # These import Ray, which reads its settings then: so not before an embedded Ray has set its own.
+            from orchestrator.fleet.survey import survey
+            from orchestrator.runner import measure_fleet
+
+            if request.run_id:
+                measure_fleet(request, env, progress, interrupts)
+                return Ending()
+            hosts = survey(request.plan, request.expected, progress.note)
+            return Ending(devices=[_describe(host, found) for host in hosts for found in host.devices])
+    except KeyboardInterrupt:
+        return Ending(stopped=True)
+    except UsageError as error:
+        return Ending(error=str(error))
+
+
+def _describe(host: Host, found: Found) -> dict[str, Any]:
+    device = found.device
+    unknown_peak = None if device.peak_tflops else f"peak unknown: {peaks.how_to_supply(device.name)}"
+    return {
+        "host": host.name,
+        "accelerator": device.model,
+        "device_id": device.device_id,
+        "device_index": device.index if found.is_identified else None,
+        "device_name": device.name,
+        "memory_gib": round(device.memory_bytes / 2**30, 1) or None,
+        "cores": device.cores,
+        "tflops": dict(device.peak_tflops),
+        "memory_gb_per_s": device.memory_gb_per_s,
+        "peak_is_estimate": device.peak_is_estimate,
+        "driver_version": found.driver_version,
+        "software": dict(host.software),
+        "status": found.problem.status if found.problem else "ok",
+        "note": found.problem.message if found.problem else unknown_peak,
+    }
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+    logging.getLogger("orchestrator").setLevel(logging.INFO)
+    (request, address), send = attach()
+    send(event="ended", ending=main(request, address, send))

@@ -1,0 +1,56 @@
+"""Joins a running Ray cluster as a driver, and ships it the code that this process runs."""
+
+import contextlib
+import importlib.util
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import UsageError
+from orchestrator.plan.model import Plan
+from orchestrator.worker.processes import OUR_PACKAGES
+
+SHIPPED_VARIABLE = "FLEETMARK_CODE_IS_SHIPPED"  # set in a job, whose runtime environment has the code already
+
+
+def code_to_ship(plan: Plan) -> dict[str, Any]:
+    """A runtime environment with our packages, and those of installed families. A family's file is in the plan."""
+    installed = [p.family.module_name.partition(".")[0] for p in plan.families if p.family.source is None]
+    paths = []
+    for name in dict.fromkeys([*OUR_PACKAGES, *installed]):
+        spec = importlib.util.find_spec(name)
+        assert spec
+        paths.append(str(Path(next(iter(spec.submodule_search_locations or ()), None) or spec.origin or "").absolute()))
+    return {"py_modules": paths, "excludes": ["__pycache__"]}
+
+
+@contextlib.contextmanager
+def attached_ray(address: str, plan: Plan) -> Iterator[Mapping[str, str | None]]:
+    _require_listening(address)
+    import ray
+
+    runtime_env = None if SHIPPED_VARIABLE in os.environ else code_to_ship(plan)
+    try:
+        # Ray puts the current folder first on its workers' path, where a user's tasks.py would hide our package.
+        with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
+            ray.init(address, log_to_driver=False, runtime_env=runtime_env)
+    except Exception as error:  # a wrong token, a different version, no node on this machine: each has its own type
+        raise UsageError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:400]}") from None
+    try:
+        yield {}
+    finally:
+        ray.shutdown()
+
+
+def _require_listening(address: str) -> None:
+    """Ray would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdigit() and int(port) < 2**16):
+        raise UsageError(f"the address {address!r} is not of the form HOST:PORT")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=8).close()
+    except OSError as error:
+        raise UsageError(f"cannot reach the Ray cluster at {address}: {error.strerror or error}") from None

@@ -1,0 +1,87 @@
+"""What we need from a cluster file of Ray's launcher: the hosts to expect, and the way to the head."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError, field_validator
+
+from orchestrator.errors import UsageError
+from orchestrator.plan import yaml_text
+
+
+@dataclass(frozen=True)
+class Expected:
+    names: tuple[str, ...] = ()  # host names or addresses
+    count: int = 0  # of nodes, where a cloud chooses their names
+
+
+class Provider(BaseModel):
+    type: str
+    head_ip: str | None = None
+    external_head_ip: str | None = None
+    worker_ips: tuple[str, ...] = ()
+
+    @field_validator("worker_ips", mode="before")
+    @classmethod
+    def _empty_is_none(cls, given: Any) -> Any:
+        return given or ()
+
+
+class Auth(BaseModel):
+    ssh_user: str
+    ssh_private_key: str | None = None
+    ssh_proxy_command: str | None = None
+
+
+class NodeType(BaseModel):
+    min_workers: int = 0
+
+
+class ClusterFile(BaseModel):
+    path: Path
+    cluster_name: str = "default"
+    provider: Provider
+    auth: Auth
+    available_node_types: dict[str, NodeType] = {}
+
+    @property
+    def lists_its_hosts(self) -> bool:
+        return self.provider.head_ip is not None
+
+    def expected(self) -> Expected:
+        """The head is there, or nothing would run."""
+        if self.lists_its_hosts:
+            return Expected(names=self.provider.worker_ips)
+        return Expected(count=1 + sum(node_type.min_workers for node_type in self.available_node_types.values()))
+
+    def was_brought_up(self) -> bool:
+        """By the notes that `ray up` leaves on this machine."""
+        if self.lists_its_hosts:
+            ray_folder = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray")
+            nodes = _read_json(ray_folder / f"cluster-{self.cluster_name}.state")
+            return nodes.get(self.provider.head_ip, {}).get("state") == "running"
+        configs = (_read_json(path).get("config", {}) for path in Path(tempfile.gettempdir()).glob("ray-config-*"))
+        own = (self.cluster_name, self.provider.type)
+        return any((c.get("cluster_name"), c.get("provider", {}).get("type")) == own for c in configs)
+
+
+def read_cluster_file(path: Path) -> ClusterFile:
+    try:
+        cluster = ClusterFile.model_validate(yaml_text.read_mapping(path) | {"path": path})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    if cluster.provider.type == "local" and not {"head_ip", "worker_ips"} <= cluster.provider.model_fields_set:
+        raise UsageError(f"{path}: a local provider needs head_ip and worker_ips")
+    return cluster
+
+
+def _read_json(path: Path) -> dict[Any, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):  # not there, or another user's
+        return {}

@@ -1,0 +1,85 @@
+"""Decides which cluster a command is meant for."""
+
+import ipaddress
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from orchestrator.errors import UsageError
+from orchestrator.fleet.cluster_file import ClusterFile, Expected, read_cluster_file
+from orchestrator.fleet.embedded import FOLDER_PREFIX
+
+DEFAULT_CLUSTER_FILE = Path("cluster.yaml")
+
+
+@dataclass(frozen=True)
+class Target:
+    """With neither an address nor a cluster file, an embedded Ray."""
+
+    announcement: str
+    address: str | None = None  # of a Ray that this machine is a node of
+    through_head_of: ClusterFile | None = None
+    expected: Expected = Expected()  # noqa: RUF009 (frozen)
+
+
+def find_target(address: str | None, cluster_path: Path | None) -> Target:
+    address = address or os.environ.get("RAY_ADDRESS")
+    cluster = read_cluster_file(cluster_path) if cluster_path else None
+    if address == "local":
+        return Target("Starting an embedded Ray to audit this machine")
+    if address and "://" in address:
+        raise UsageError(f"{address} is not of the form HOST:PORT: run on a node of that cluster, or use --cluster")
+
+    running, launched_from = _ray_on_this_machine()
+    if cluster and not address:
+        head = cluster.provider.head_ip
+        running = [each for each in running if head and (each.startswith(f"{head}:") or _is_loopback(head))]
+        if len(running) != 1:
+            return _through_head(cluster)
+    if address in (None, "", "auto"):
+        if len(running) > 1:
+            raise UsageError(f"several Rays run on this machine ({', '.join(running)}): choose one with --address")
+        if address and not running:
+            raise UsageError("the address is `auto`, but no Ray runs on this machine")
+        address = running[0] if running else None
+    if address:
+        described = cluster or (launched_from and read_cluster_file(launched_from))
+        where = "the Ray that runs on this machine, at" if address in running else "the Ray cluster at"
+        return Target(f"Using {where} {address}", address, expected=described.expected() if described else Expected())
+
+    if not DEFAULT_CLUSTER_FILE.exists():
+        return Target("No cluster found: starting an embedded Ray to audit this machine")
+    if (cluster := read_cluster_file(DEFAULT_CLUSTER_FILE)).was_brought_up():
+        return _through_head(cluster)
+    return Target(f"{cluster.path} has not been brought up from here: starting an embedded Ray to audit this machine")
+
+
+def _through_head(cluster: ClusterFile) -> Target:
+    announcement = f"Using the cluster {cluster.cluster_name!r} of {cluster.path}, through its head"
+    return Target(announcement, through_head_of=cluster, expected=cluster.expected())
+
+
+def _ray_on_this_machine() -> tuple[list[str], Path | None]:
+    """The addresses of running Rays, and the cluster file of one that `ray up` started.
+
+    Ray's own note of its address outlives it, so we look at the processes.
+    """
+    addresses, launched_from = set(), None
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or [""]
+        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        is_embedded = Path(flags.get("--temp_dir", "")).name.startswith(FOLDER_PREFIX)  # in another run of ours
+        if words[0].endswith("/raylet") and "--gcs-address" in flags and not is_embedded:
+            addresses.add(flags["--gcs-address"])
+        if "--autoscaling-config" in flags and "--gcs-address" in flags:
+            launched_from = Path(flags["--autoscaling-config"]).expanduser()
+    return sorted(addresses), launched_from
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

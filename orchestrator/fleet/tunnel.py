@@ -1,0 +1,105 @@
+"""The SSH connection to a cluster's head, with the launcher's user and key: a tunnel to the Jobs API, and rsync."""
+
+import contextlib
+import io
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from threading import Thread
+
+import yaml
+
+from orchestrator.errors import UsageError
+from orchestrator.fleet.cluster_file import Auth, ClusterFile
+
+DASHBOARD_PORT = 8265  # it listens on the head's loopback only
+LOOKUP_LIMIT_S = 14.0
+# Host keys go unchecked, as they do under `ray up`, whose cloud nodes get new ones each time.
+_SSH_OPTIONS = {
+    "StrictHostKeyChecking": "no",
+    "UserKnownHostsFile": os.devnull,
+    "LogLevel": "ERROR",
+    "BatchMode": "yes",
+    "IdentitiesOnly": "yes",
+    "ExitOnForwardFailure": "yes",
+    "ConnectTimeout": "10",
+    "ServerAliveInterval": "5",
+    "ServerAliveCountMax": "3",
+}
+_HOME_MARK = "fleetmark-home="
+
+
+@dataclass(frozen=True)
+class Tunnel:
+    ssh: list[str]
+    login: str  # user@host
+    home: str  # on the head
+    jobs_url: str
+
+    def rsync(self, *arguments: str) -> None:
+        """A path on the head begins with a colon."""
+        paths = [self.login + word if word.startswith(":") else word for word in arguments]
+        command = ["rsync", "--recursive", "--times", "--timeout=60", "--rsh", shlex.join(self.ssh), *paths]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
+        if done.returncode not in (0, 24):  # 24: a file was renamed meanwhile
+            raise ConnectionError(done.stderr.strip().partition("\n")[0])
+
+
+@contextlib.contextmanager
+def open_tunnel(cluster: ClusterFile, folder_to_make: str) -> Iterator[Tunnel]:
+    host, auth = _find_head(cluster)
+    ssh = ["ssh", *(f"-o{name}={value}" for name, value in _SSH_OPTIONS.items())]
+    ssh += ["-i", os.path.expanduser(auth.ssh_private_key)] if auth.ssh_private_key else []
+    ssh += [f"-oProxyCommand={auth.ssh_proxy_command}"] if auth.ssh_proxy_command else []
+    login = f"{auth.ssh_user}@{host}"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # `cat` ends when our end of its input closes, so the tunnel cannot outlive us. In a session of its own, it does
+    # outlive a Ctrl-C, after which we still need it to stop the job and fetch the rows.
+    stay = f'mkdir -p {folder_to_make} && echo "{_HOME_MARK}$HOME" && exec cat'
+    command = [*ssh, "-L", f"127.0.0.1:{port}:localhost:{DASHBOARD_PORT}", "--", login, stay]
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True
+        ) as process,
+    ):
+        try:
+            home = next((line.partition(_HOME_MARK)[2] for line in process.stdout or () if _HOME_MARK in line), None)
+            if home is None:
+                errors.seek(0)
+                cause = errors.read().strip().rpartition("\n")[2]
+                raise UsageError(f"cannot reach the head of {cluster.path} as {login}: {cause}")
+            yield Tunnel(ssh, login, home.strip(), f"http://127.0.0.1:{port}")
+        finally:
+            process.kill()
+
+
+def _find_head(cluster: ClusterFile) -> tuple[str, Auth]:
+    if host := cluster.provider.external_head_ip or cluster.provider.head_ip:
+        return host, cluster.auth
+    answer: Future[tuple[str, Auth]] = Future()
+
+    def ask_the_cloud() -> None:
+        from ray.autoscaler.sdk import bootstrap_config, get_head_node_ip
+
+        try:
+            config = bootstrap_config(yaml.safe_load(cluster.path.read_bytes()))  # names the key that the launcher made
+            answer.set_result((get_head_node_ip(config), Auth.model_validate(config["auth"])))
+        except BaseException as error:  # each cloud's SDK has its own, and the launcher may exit
+            answer.set_exception(RuntimeError(error))
+
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            Thread(target=ask_the_cloud, daemon=True).start()
+            return answer.result(LOOKUP_LIMIT_S)
+    except (RuntimeError, TimeoutError) as error:
+        cause = str(error) or "the cloud did not answer in time"
+        raise UsageError(
+            f"cannot find the head of {cluster.path}: {cause} (--address local audits this machine)"
+        ) from None

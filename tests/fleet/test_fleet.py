@@ -1,0 +1,134 @@
+"""A mixed fleet on real multi-node Ray, whose hosts have declared GPUs and TPUs and fake vendor libraries."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+from tests import hosts
+from tests.fakes import tpu_chips, write_pci_bus
+from tests.support import FAKES, eventually, read_until, scripted
+
+A100 = {"name": "NVIDIA A100-SXM4-80GB", "capability": (8, 0), "cuda_cores": 6912}
+TPU_ENV = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_NAME": "t", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "2x2"}
+GPUS = ["GPU-h0", "GPU-h1", "GPU-a2"]
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    hosts.require()
+    with hosts.Network() as network:
+        cards = [{"uuid": "GPU-h0", "temperature": 50}, {"uuid": "GPU-h1", "temperature": 51}]
+        cards.append({"uuid": "GPU-a2", "temperature": 52, **A100})
+        amd_cards = [{"uuid": "amd-0", "hip_id": 1}, {"uuid": "amd-1", "hip_id": 0, "held": 2**30}]
+        head = network.add("head")
+        nvidia = network.add("nvidia", PYTHONPATH=str(FAKES), FAKE_GPUS=json.dumps(cards))
+        amd = network.add("amd", PYTHONPATH=str(FAKES), FAKE_AMD_GPUS=json.dumps(amd_cards))
+        tpu = network.add("tpu", write_pci_bus(network.folder / "bus", tpu_chips(4)), **TPU_ENV)
+        head.start_ray()
+        options = {nvidia: "--num-gpus=3", amd: "--num-gpus=3", tpu: """--resources='{"TPU": 4}'"""}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda worker: worker.start_ray(head, f"--num-cpus=1 {options[worker]}"), options))
+        yield SimpleNamespace(network=network, head=head, nvidia=nvidia, tpu=tpu)
+
+
+@pytest.fixture
+def cli(fleet):
+    return fleet.head.cli()
+
+
+def verdicts(audit):
+    return {device["device_id"]: device["verdict"] for device in audit["devices"]}
+
+
+def with_details(rows):
+    return rows.join(rows.details.dropna().map(json.loads).apply(pd.Series))
+
+
+def test_every_device_is_measured_exactly_once_under_its_own_identity(cli):
+    audit = cli.json("run", *scripted("ok", "turns", "node"), "--set", "limits.busy_wait_s=1", status=3)
+    tpus = [f"tpu:tpu-0000:00:0{4 + chip}-0" for chip in range(4)]
+    assert verdicts(audit) == dict.fromkeys(["head:cpu", *GPUS, "amd-0", *tpus], "pass") | {
+        "amd-1": "untested",
+        "amd:gpu-missing-2": "untested",
+    }
+    rows = with_details(cli.rows())
+    assert not rows.duplicated(["device_id", "case_name"]).any() and len(rows) == 10 * 3 + 1
+    messages = rows.groupby("device_id").message.first()
+    assert "another process (pid 7)" in messages["amd-1"]
+    assert "Ray counts 3 GPU on this host, and the hardware shows 2" in messages["amd:gpu-missing-2"]
+
+    alone = rows[(rows.case_name == "0-ok") & (rows.status == "ok")].set_index("device_id")
+    assert list(alone.host) == list(alone.hostname)
+    assert list(alone.CUDA_VISIBLE_DEVICES[GPUS]) == GPUS and list(alone.temperature_c[GPUS]) == [50, 51, 52]
+    assert list(alone.accelerator[GPUS]) == ["H100-SXM", "H100-SXM", "A100-SXM4-80GB"]
+    assert alone.HIP_VISIBLE_DEVICES["amd-0"] == "1" and list(alone.TPU_VISIBLE_CHIPS[tpus]) == list("0123")
+    turns = rows[(rows.case_name == "1-turns") & (rows.host == "nvidia")].sort_values("began")
+    assert (turns.began.iloc[1:].to_numpy() > turns.ended.iloc[:-1].to_numpy()).all()
+    together = rows[rows.case_name == "2-node"].set_index("device_id")
+    assert list(together.CUDA_VISIBLE_DEVICES[GPUS]) == ["GPU-h0,GPU-h1", "GPU-h0,GPU-h1", "GPU-a2"]
+
+
+def test_filters_narrow_the_run_and_must_match(cli):
+    audit = cli.json("run", *scripted("ok"), "--host", "nv*", "--host", "tpu", "--accelerator", "a100*")
+    assert verdicts(audit) == {"GPU-a2": "pass"}
+    assert "matches none of" in cli("run", "--host", "nvidia", "--accelerator", "B200", status=2).stderr
+
+
+def test_a_device_that_other_ray_work_holds_is_untested_and_its_neighbours_are_measured(fleet, cli):
+    program = (
+        "import ray, sys; ray.init('auto'); Holder = ray.remote(num_gpus=1, resources={'node:%s': 0.001})"
+        "(type('Holder', (), {'ids': lambda self: ray.get_gpu_ids()})); holder = Holder.remote();"
+        "print('holds', *ray.get(holder.ids.remote()), flush=True); sys.stdin.read()"
+    )
+    command = f'python -c "{program % fleet.nvidia.address}"'
+    with fleet.head.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as holder:
+        held = GPUS[int(read_until(holder, "holds").split()[-1])]
+        audit = cli.json("run", *scripted("ok"), "--host", "nvidia", "--set", "limits.busy_wait_s=1", status=3)
+    assert verdicts(audit) == dict.fromkeys(GPUS, "pass") | {held: "untested"}
+
+    assert verdicts(cli.json("run", "--resume")) == dict.fromkeys(GPUS, "pass")
+    assert sorted(cli.rows().status) == ["ok", "ok", "ok", "unavailable"]
+
+
+def test_a_killed_driver_leaves_nothing_behind_and_is_resumed_with_no_row_lost_or_doubled(fleet, cli):
+    gate = cli.folder / "gate"
+    steps = [*scripted("ok", "wait", "ok"), "--set", f"scripted.gate={gate}", "--set", "scripted.wait_on=nvidia"]
+    process = cli.start("run", *steps, "--host", "nvidia", "--host", "head")
+    assert eventually(lambda: len(list(cli.results.glob("host=*/*/*.parquet"))) and len(cli.rows()) == 6, 90)
+    assert "still going on" in cli("run", "--resume", status=2).stderr
+    fleet.head.processes("-m orchestrator run")[-1].kill()
+    process.communicate()
+    assert fleet.nvidia.benchmark_processes_end()
+    before = cli.rows()
+    assert verdicts(cli.json("audit", status=3)) == {"head:cpu": "pass"} | dict.fromkeys(GPUS, "untested")
+
+    gate.touch()
+    cli("run", "--resume")
+    rows = cli.rows()
+    assert (len(rows), len(rows.groupby(["run_id", "device_id", "case_name"])), rows.run_id.nunique()) == (12, 12, 1)
+    assert list(rows.measured_at[:6]) == list(before.measured_at)
+
+
+def test_a_missing_worker_is_untested_by_name_until_it_comes(fleet, cli):
+    arguments = [*scripted("ok"), "--set", "expect_hosts=head,late", "--set", "limits.join_wait_s=2"]
+    audit = cli.json("run", *arguments, "--host", "head", "--host", "late", status=3)
+    assert {device["host"]: device["verdict"] for device in audit["devices"]} == {"head": "pass", "late": "untested"}
+
+    fleet.network.add("late").start_ray(fleet.head, "--num-cpus=1")
+    assert verdicts(cli.json("run", "--resume")) == {"head:cpu": "pass", "late:cpu": "pass"}
+
+
+def test_a_host_that_loses_power_costs_only_its_own_unfinished_work(fleet, cli):
+    steps = [*scripted("ok", "wait", "ok"), "--set", "scripted.wait_on=nvidia", "--set", "limits.silence_s=10"]
+    process = cli.start("run", *steps, "--host", "nvidia", "--host", "tpu")
+    for _ in GPUS:
+        read_until(process, "nvidia GPU")
+    fleet.nvidia.unplug()  # first, so that no connection is closed in good order
+    fleet.nvidia.power_off()
+    assert "the host was lost" in process.communicate(timeout=90)[0] and process.returncode == 3
+    statuses = cli.rows().groupby("host").status.agg(sorted).to_dict()
+    assert statuses == {"nvidia": ["ok"] * 3 + ["unavailable"] * 6, "tpu": ["ok"] * 12}

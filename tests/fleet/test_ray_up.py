@@ -1,0 +1,79 @@
+"""The two commands as typed, from a laptop, on a head and two workers that `ray up` starts over SSH."""
+
+import shutil
+import signal
+
+import pytest
+import yaml
+
+from tests import hosts
+from tests.support import PROJECT, eventually, read_until, scripted
+
+NODES = {"head", "worker-1", "worker-2"}
+
+
+@pytest.fixture(scope="module")
+def site():
+    hosts.require("sshd", "ssh", "rsync")
+    with hosts.Network() as network:
+        laptop, head, *workers = (network.add(name) for name in ("laptop", "head", "worker-1", "worker-2"))
+        for node in (head, *workers):
+            node.start_sshd()
+        shutil.copy(network.ssh_key(), laptop.home / ".ssh" / "id_ed25519")
+
+        cli = laptop.cli()
+        config = yaml.safe_load((PROJECT / "cluster.yaml").read_text())
+        for source in config["file_mounts"].values():
+            (shutil.copytree if (PROJECT / source).is_dir() else shutil.copy)(PROJECT / source, cli.folder / source)
+        config["provider"] |= {"head_ip": head.address, "worker_ips": [worker.address for worker in workers]}
+        config["auth"]["ssh_user"] = "root"
+        config["setup_commands"] = []  # the hosts share this environment
+        (cli.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
+        laptop.run("ray up --yes cluster.yaml", cli.folder)
+        yield cli, laptop, head, workers
+
+
+def test_the_laptop_gets_the_rows_of_all_three_hosts(site):
+    cli, *_ = site
+    done = cli("run", "--preset", "quick")
+    assert "cluster.yaml" in done.stdout.splitlines()[0] and "worker-2 CPU  gemm" in done.stdout
+    assert done.stderr == ""
+    rows = cli.rows()
+    assert set(rows[rows.status == "ok"].host) == set(rows.host) == NODES
+    assert not rows.duplicated(["device_id", "family", "case_name", "attempt"]).any()
+
+
+def test_devices_works_from_the_laptop_and_on_the_head(site):
+    cli, _, head, _ = site
+    assert {device["host"] for device in cli.json("devices")} == NODES
+    done = head.cli()("devices")
+    assert "runs on this machine" in done.stdout.splitlines()[0] and all(name in done.stdout for name in NODES)
+
+
+def test_the_audit_goes_on_without_the_laptop_and_keeps_its_exit_status(site):
+    cli, laptop, head, _ = site
+    gate = head.home / "gate"
+    process = cli.start("run", *scripted("ok", "wait", "wrong"), "--set", f"scripted.gate={gate}", "--results", "r2")
+    read_until(process, "0-ok")
+    laptop.processes("-m orchestrator run")[-1].kill()
+    process.communicate()
+    assert eventually(lambda: not laptop.processes("ssh -o"))
+
+    process = cli.start("run", "--resume", "--results", "r2")
+    read_until(process, "attaching")
+    laptop.processes("-m orchestrator run")[-1].send_signal(signal.SIGINT)
+    assert "--resume" in process.communicate()[0] and process.returncode == 3
+    assert head.benchmark_processes_end()
+
+    gate.touch()
+    audit = cli.json("run", "--resume", "--results", "r2", status=1)
+    assert {device["host"]: device["verdict"] for device in audit["devices"]} == dict.fromkeys(NODES, "fail")
+    rows = cli.rows("r2")
+    assert (len(rows), rows.run_id.nunique(), len(rows.groupby(["host", "case_name"]))) == (9, 1, 9)
+
+
+def test_a_head_out_of_reach_is_exit_2_and_the_laptop_is_not_audited(site):
+    cli, _, head, _ = site
+    head.unplug()
+    assert "cannot reach the head" in cli("run", "--results", "r3", status=2).stderr
+    assert not list((cli.folder / "r3").rglob("*.parquet"))

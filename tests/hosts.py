@@ -1,0 +1,158 @@
+"""Real test hosts on one machine: each has its own network, processes, name, home and /tmp, and no way out."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import PROJECT, Cli, eventually
+
+BIN = Path(sys.executable).parent
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def require(*programs):
+    if os.geteuid() != 0:
+        pytest.skip("test hosts need root")
+    if lacking := [
+        name for name in ("unshare", "nsenter", "ip", *programs) if not shutil.which(name, path=SYSTEM_PATH)
+    ]:
+        pytest.skip(f"test hosts need {', '.join(lacking)}")
+    if subprocess.run(["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"], capture_output=True).returncode:
+        pytest.skip("test hosts need the right to make namespaces")
+
+
+class Namespace:
+    """Its first process reaps orphans and ends with the test process; killing it powers the host off."""
+
+    def __init__(self, set_up, env):
+        self.env = env
+        flags = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc", "--uts", "--ipc"]
+        script = f"set -e; ip link set lo up; {set_up}; echo ready; exec 3<&0; cat <&3 >/dev/null & wait $!"
+        self._unshare = subprocess.Popen(
+            ["unshare", *flags, "bash", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
+        )
+        assert self._unshare.stdout.readline() == b"ready\n"
+        self.pid = psutil.Process(self._unshare.pid).children()[0].pid
+
+    def enter(self, folder="/"):
+        return [
+            "nsenter",
+            f"--target={self.pid}",
+            "--net",
+            "--pid",
+            "--mount",
+            "--uts",
+            "--ipc",
+            "env",
+            "-C",
+            str(folder),
+        ]
+
+    def start(self, command, folder="/", **options):
+        return subprocess.Popen([*self.enter(folder), "bash", "-c", command], env=self.env, text=True, **options)
+
+    def run(self, command, folder="/"):
+        with tempfile.TemporaryFile("w+") as output:  # a daemon would hold a pipe open
+            status = self.start(command, folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output).wait()
+            output.seek(0)
+            assert status == 0, f"{command}\n{output.read()}"
+            output.seek(0)
+            return output.read()
+
+    def processes(self, part_of_command):
+        own = os.readlink(f"/proc/{self.pid}/ns/pid")
+        matching = (p for p in psutil.process_iter(["cmdline"]) if part_of_command in " ".join(p.info["cmdline"] or ()))
+        return [p for p in matching if os.path.exists(link := f"/proc/{p.pid}/ns/pid") and os.readlink(link) == own]
+
+    def power_off(self):
+        self._unshare.kill()
+        self._unshare.communicate()
+
+
+class Host(Namespace):
+    def __init__(self, network, name, number, pci_bus, env):
+        self.name, self.address, self.port = name, f"10.77.0.{number}", f"port{number}"
+        self._network = network
+        root = network.folder / f"{name}-{number}"
+        self.home = root / "home"
+        for folder in ("home/.ssh", "tmp", "run/sshd", "shm"):
+            (root / folder).mkdir(parents=True, mode=0o755)
+        (root / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {name}\n")
+        (root / "passwd").write_text(Path("/etc/passwd").read_text().replace(":/root:", f":{self.home}:"))
+        (root / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+        env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": str(self.home), "LANG": "C.UTF-8", "HF_HUB_OFFLINE": "1", **env}
+        (self.home / ".bashrc").write_text("".join(f"export {key}={shlex.quote(v)}\n" for key, v in env.items()))
+        # Otherwise a Ray head would try the clouds' metadata services.
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
+
+        still_needed = {path for path in (str(PROJECT), sys.prefix, sys.base_prefix) if path.startswith("/tmp/")}
+        binds = {f"{root}/{file}": f"/etc/{file}" for file in ("hosts", "passwd", "resolv.conf")}
+        binds |= {path: f"{root}{path}" for path in sorted(still_needed)}
+        binds |= {f"{root}/tmp": "/tmp", f"{root}/run": "/run", f"{root}/shm": "/dev/shm"}
+        binds |= {str(pci_bus): "/sys/bus/pci/devices"} if pci_bus else {}
+        for path in still_needed:
+            Path(f"{root}{path}").mkdir(parents=True, exist_ok=True)
+        mounts = [shlex.join(["mount", "--rbind", source, target]) for source, target in binds.items()]
+        super().__init__("; ".join([f"hostname {name}", *mounts]), env)
+
+        pair = f"{self.port} netns {network.switch.pid} type veth peer name eth0 netns {self.pid}"
+        subprocess.run(["ip", "link", "add", *pair.split()], check=True, env=env)
+        network.switch.run(f"ip link set {self.port} master switch up")
+        self.run(f"ip address add {self.address}/24 dev eth0 && ip link set eth0 up")
+
+    def start_sshd(self):
+        key = self._network.ssh_key()
+        shutil.copy(f"{key}.pub", self.home / ".ssh" / "authorized_keys")
+        options = f"-o StrictModes=no -o UsePAM=yes -o PermitRootLogin=prohibit-password -h {key} -f /dev/null"
+        self.run(f"/usr/sbin/sshd {options}")
+
+    def start_ray(self, head=None, options=""):
+        """As the head, or as a worker of that one."""
+        role = f"--address={head.address}:6379" if head else "--head --include-dashboard=false"
+        quiet = "RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none"
+        (self.home / ".ray").mkdir(exist_ok=True)
+        (self.home / ".ray" / "auth_token").write_text(self._network.folder.name)
+        self.run(f"{quiet} ray start {role} --node-ip-address={self.address} --object-store-memory=80000000 {options}")
+
+    def cli(self):
+        """The command line on this host, in a new folder."""
+        cli = Cli(Path(tempfile.mkdtemp(dir=self.home)))
+        cli.env, cli.prefix = dict(self.env), self.enter(cli.folder)
+        return cli
+
+    def unplug(self):
+        self._network.switch.run(f"ip link set {self.port} down")
+
+    def benchmark_processes_end(self):
+        return eventually(lambda: not self.processes("benchmark_process") and not self.processes("sleep 600"))
+
+
+class Network:
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="fleetmark-hosts-", dir="/var/tmp"))
+        self.switch = Namespace("ip link add switch type bridge; ip link set switch up", {"PATH": SYSTEM_PATH})
+        self.hosts = []
+        return self
+
+    def add(self, name, pci_bus=None, **env):
+        self.hosts.append(Host(self, name, len(self.hosts) + 2, pci_bus, env))
+        return self.hosts[-1]
+
+    def ssh_key(self):
+        key = self.folder / "key"
+        if not key.exists():
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        return key
+
+    def __exit__(self, *exception):
+        for namespace in (*self.hosts, self.switch):
+            if namespace._unshare.returncode is None:
+                namespace.power_off()
+        shutil.rmtree(self.folder, ignore_errors=True)
