@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
-from tasks.settings import DTYPES, BaseSettings, Dimension, Dtype, Many, Seconds, Shape
+from tasks.settings import DTYPES, BaseSettings, Dimension, Dtype, Many, Seconds, Shape, one_of
 from tasks.spec import Burst, Case, Device, Sustained, Workload
 
 VERSION = 1
-KINDS = ("cuda", "rocm", "cpu")
 
 ACCELERATOR_SIZES = (512, 1024, 2048, 4096, 8192, 16384)
+JAX_SIZES = (4096, 8192, 16384)  # a smaller product takes less time than the host needs to dispatch it
+JAX_DTYPES = ("fp32", "bf16", "fp16", "int8")
 CPU_SIZES = (256, 512, 1024, 2048)
 _INPUT_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _LIBRARIES = {"cuda": "cublas", "rocm": "hipblas", "cpu": "torch-cpu"}
 
 
 class Settings(BaseSettings):
+    implementation: Annotated[str, one_of("implementation", ("torch", "jax"))] = "torch"  # a TPU always gets JAX
     sizes: Many[Dimension] | None = None  # the cubes of the sweep; by default they suit the device
     shapes: Many[Shape] = ()  # more shapes for the sweep
     dtype: Dtype | None = None  # of the sweep; by default the first of bf16, fp16 and fp32 that the device has
@@ -37,7 +40,9 @@ PRESETS = {
 def cases(settings: Settings, device: Device) -> Iterator[Case]:
     on_cpu = device.kind == "cpu"
     main = settings.dtype or next((name for name in ("bf16", "fp16") if name in device.dtypes), "fp32")
-    sizes = (CPU_SIZES if on_cpu else ACCELERATOR_SIZES) if settings.sizes is None else settings.sizes
+    in_jax = settings.implementation == "jax" or device.kind == "tpu"
+    suitable_sizes = CPU_SIZES if on_cpu else JAX_SIZES if in_jax else ACCELERATOR_SIZES
+    sizes = suitable_sizes if settings.sizes is None else settings.sizes
     size = settings.large_size or (8192 if not on_cpu else 4096 if (device.cores or 1) >= 16 else 1024)
     large = (size, size, size)
 
@@ -46,15 +51,19 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
         bursts.append((main, filling_shape(device.cores)))
     bursts += [(dtype, large) for dtype in settings.dtypes]
     for dtype, shape in dict.fromkeys(bursts):
-        yield _case(dtype, shape, Burst(), device)
+        yield _case(dtype, shape, Burst(), device, in_jax)
     if settings.sustained_s:  # last, so that its heat reaches no burst
-        yield _case(main, large, Sustained(0.75 * settings.sustained_s, settings.sustained_s), device)
+        yield _case(main, large, Sustained(0.75 * settings.sustained_s, settings.sustained_s), device, in_jax)
 
 
 def prepare(case: Case, device: Device) -> Workload:
+    assert case.dtype and case.shape
+    if case.framework == "jax":
+        from tasks import gemm_jax
+
+        return gemm_jax.workload(case.dtype, case.shape)
     from tasks import gemm_torch
 
-    assert case.dtype and case.shape
     return gemm_torch.workload(case.dtype, case.shape, device)
 
 
@@ -65,18 +74,21 @@ def filling_shape(cores: int) -> tuple[int, int, int]:
     return m, n, 8192
 
 
-def _case(dtype: str, shape: tuple[int, int, int], timing: Burst | Sustained, device: Device) -> Case:
+def _case(dtype: str, shape: tuple[int, int, int], timing: Burst | Sustained, device: Device, in_jax: bool) -> Case:
     m, n, k = shape
     size = _INPUT_BYTES[dtype]
-    operand_bytes = (m + n) * k * size + m * n * max(size, 4 if dtype == "int8" else 2)
+    outputs = 3 if in_jax else 1  # JAX makes a new one for each product, while earlier ones are still queued
+    operand_bytes = (m + n) * k * size + outputs * m * n * max(size, 4 if dtype == "int8" else 2)
     conversion_bytes = 2 * max(m, n) * k if size == 1 else 0
     reference_bytes = 8 * k * min(n, 2048)
+    skip = f"the JAX implementation has no {dtype} product" if in_jax and dtype not in JAX_DTYPES else None
     return Case(
-        name=f"{dtype}-{m}x{n}x{k}-{type(timing).__name__.lower()}",
+        name=f"{dtype}-{m}x{n}x{k}-{type(timing).__name__.lower()}{'-jax' if in_jax else ''}",
         timing=timing,
-        implementation=_LIBRARIES[device.kind],
+        framework="jax" if in_jax else "torch",
+        implementation="xla" if in_jax else _LIBRARIES[device.kind],
         dtype=dtype,
         shape=shape,
         memory_bytes=operand_bytes + conversion_bytes + reference_bytes,
-        skip=None if dtype in device.dtypes else f"{device.model} has no hardware for {dtype} matrix products",
+        skip=skip if dtype in device.dtypes else f"{device.model} has no hardware for {dtype} matrix products",
     )

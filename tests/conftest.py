@@ -1,8 +1,12 @@
+import os
 import shutil
 
 import pytest
 
 from tests.support import Cli
+
+# Wherever libtpu is installed, JAX would start it, and it would ask Google's metadata service about the host.
+os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "HF_HUB_OFFLINE": "1"}
 
 
 def pytest_collection_modifyitems(items):

@@ -3,8 +3,10 @@
 import functools
 import gc
 import importlib.metadata
+import os
 import platform
 import sys
+from pathlib import Path
 
 from orchestrator.hardware import peaks
 from tasks.spec import Case, Device, Unavailable
@@ -14,7 +16,7 @@ _LIBRARIES = {
     "torch": ("torch", "nvidia-cublas", "nvidia-cublas-cu12", "nvidia-nccl-cu13", "nvidia-nccl-cu12"),
     "triton": ("triton",),
     "torchao": ("torchao",),
-    "transformers": ("transformers",),
+    "transformers": ("transformers", "oktoblas"),  # OktoBLAS is recorded where it is installed, and never used
     "jax": ("jax", "jaxlib", "libtpu"),
     "flax": ("flax", "optax"),
     "cuda.core": ("cuda-core", "nvidia-cuda-nvrtc"),
@@ -51,13 +53,21 @@ def _open_in_torch(device: Device) -> None:
 
 
 def _open_in_jax(device: Device) -> None:
+    if device.kind != "tpu":  # away from a TPU, libtpu would ask Google's metadata service about the host
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     import jax
 
+    jax.config.update("jax_platforms", ",".join(dict.fromkeys([device.kind, "cpu"])))
+    if device.kind != "cpu":  # a CPU's code is not safe to share between the hosts that mount one home
+        _keep_compiled_code()
     try:
         seen = jax.local_devices()[device.process_index]
     except RuntimeError as error:
         if "in use" in str(error) or "busy" in str(error):
             raise Unavailable(f"another process is using the device: {error}") from error
+        if "Unable to initialize backend" in str(error):
+            cure = f"install its {device.kind} plugin on this host, or repair it"
+            raise Unavailable(f"JAX can use only the CPU: {cure} ({str(error)[:300]})") from error
         raise
     if seen.platform != {"cuda": "gpu", "rocm": "gpu"}.get(device.kind, device.kind):
         raise Unavailable(
@@ -70,6 +80,15 @@ def _open_in_jax(device: Device) -> None:
                 f"JAX sees a {seen.device_kind} of {cores} cores, so the peak of {device.model} is not its own"
             )
     jax.config.update("jax_default_device", seen)
+
+
+def _keep_compiled_code() -> None:
+    import jax
+
+    if not jax.config.jax_compilation_cache_dir:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        jax.config.update("jax_compilation_cache_dir", str(cache / "fleetmark" / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def start_case(case: Case, device: Device) -> None:

@@ -1,0 +1,40 @@
+"""Tells a host on which torch.compile does not work from a device that fails."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch._dynamo
+
+from tasks.spec import Unavailable
+
+# Graphs of a few kernels are built sooner than Inductor's pool of compiler processes starts.
+OPTIONS = {"compile_threads": 1}
+
+
+def compiled(function: Callable, **options: object) -> Callable:
+    return torch.compile(function, dynamic=False, options=OPTIONS | options)
+
+
+def forget_compiled() -> None:
+    """After eight shapes of one function, torch would quietly run it uncompiled."""
+    torch._dynamo.reset()
+
+
+def is_device_fault(error: Exception) -> bool:
+    text = str(error).lower()
+    signs = ("cuda error", "hip error", "error [cuda]", "error [hip]", "execution_failed", "out of memory")
+    return isinstance(error, MemoryError) or any(sign in text for sign in signs)
+
+
+@contextmanager
+def compiler_failure_as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        if is_device_fault(error):
+            raise
+        reason = " ".join(str(error).split())[:300]
+        raise Unavailable(
+            f"torch.compile fails on this host; it needs a C++ compiler and Python's headers ({reason})"
+        ) from error

@@ -1,0 +1,135 @@
+"""The `train-torch` family: training steps of a transformers language model, in three modes."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tasks import training
+from tasks.settings import Dimension, Many, one_of
+from tasks.spec import Case, Device, Workload
+from tasks.train_torch.sizes import GPT2, needed_bytes
+
+VERSION = 1
+KINDS = ("cuda", "rocm", "cpu")
+
+MODE_DTYPES = {"fp32": "fp32", "amp": "fp16", "tuned": "bf16"}  # the slowest first
+FILL_SEQUENCE = 1024
+MIN_TOKENS = 16  # of a batch: the loss of fewer says too little
+
+
+def _as_pair(given: Any) -> Any:
+    pair = re.split(r"\s*[xX×*]\s*", given.strip()) if isinstance(given, str) else given
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError("a shape is a batch size and a sequence length, as in 8x128")
+    return pair
+
+
+def _hub_id_or_folder(given: str) -> str:
+    """An absolute path is left to each node, since the folder need not exist where the plan is made."""
+    path = Path(given).expanduser() if given.startswith("~/") else Path(given)
+    if path.is_absolute():
+        return str(path)
+    if (path / "config.json").is_file():
+        return str(path.resolve())
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given):
+        raise ValueError(
+            f"{given!r} is neither a hub id, such as openai-community/gpt2, nor a folder with a config.json"
+        )
+    return given
+
+
+class Settings(training.TimingSettings):
+    model: Annotated[str, AfterValidator(_hub_id_or_folder)] | None = None  # by default GPT-2 124M, with no download
+    pretrained: bool = False  # load the model's weights; otherwise they are random
+    modes: Many[Annotated[str, one_of("mode", MODE_DTYPES)]] | None = None  # by default all, and on a CPU fp32
+    shapes: Many[Annotated[tuple[Dimension, Dimension], BeforeValidator(_as_pair)]] | None = None  # by default 8x128
+    # Which of the modes also train on the batch that fills a GPU.
+    fill: Annotated[str, one_of("choice", ("fastest", "all", "none"), {"no": "none", "false": "none"})] = "fastest"
+    dropout: Annotated[float, Field(ge=0, le=0.3)] = 0  # replaces every dropout rate of the model
+
+    @model_validator(mode="after")
+    def _suit_the_model(self) -> Self:
+        if self.pretrained and not self.model:
+            raise ValueError("pretrained needs a model, such as model=openai-community/gpt2")
+        for batch, sequence in self.shapes or ():
+            if batch * sequence < MIN_TOKENS or sequence < 2:
+                raise ValueError(f"{batch}x{sequence} is too small: it needs {MIN_TOKENS} tokens, in sequences of 2")
+            if not self.model and sequence > GPT2.positions:
+                raise ValueError(f"GPT-2 takes sequences of up to {GPT2.positions} tokens, not {sequence}")
+        return self
+
+
+PRESETS = {
+    "quick": Settings(modes=("fp32",), fill="none"),
+    "standard": Settings(),
+    "full": Settings(fill="all", warmup_steps=5, steps=50),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingCase(Case):
+    model: str | None
+    pretrained: bool
+    dropout: float
+    mode: str
+    batch_shape: tuple[int, int] | None  # None fills the device with a model whose size only the node can read
+
+
+def cases(settings: Settings, device: Device) -> Iterator[TrainingCase]:
+    on_cpu = device.kind == "cpu"
+    wanted = (["fp32"] if on_cpu else MODE_DTYPES) if settings.modes is None else settings.modes
+    modes = [mode for mode in MODE_DTYPES if mode in wanted]
+    shapes = [(1, 64) if on_cpu else (8, 128)] if settings.shapes is None else settings.shapes
+    runs: list[tuple[tuple[int, int] | None, str]] = [(shape, mode) for shape in shapes for mode in modes]
+    if not on_cpu:
+        fastest = [mode for mode in modes if MODE_DTYPES[mode] in device.dtypes][-1:]
+        for mode in {"fastest": fastest, "all": modes, "none": []}[settings.fill]:
+            needs = functools.partial(needed_bytes, GPT2, mode, sequence=FILL_SEQUENCE)
+            batch = training.filling_batch(needs, FILL_SEQUENCE, device)
+            runs.append((None if settings.model else (batch, FILL_SEQUENCE), mode))
+
+    previous: dict[tuple[int, int] | None, str] = {}  # each mode is compared with the one before it
+    for shape, mode in dict.fromkeys(runs):
+        case = _case(settings, shape, mode, previous.get(shape) if shape else None, device)
+        previous[shape] = case.name
+        yield case
+
+
+def prepare(case: TrainingCase, device: Device) -> Workload:
+    from tasks.train_torch.workload import workload
+
+    return workload(case, device)
+
+
+def _case(
+    settings: Settings, shape: tuple[int, int] | None, mode: str, baseline: str | None, device: Device
+) -> TrainingCase:
+    dtype = MODE_DTYPES[mode]
+    words = [
+        settings.model or "gpt2-124m",
+        *(["pretrained"] if settings.pretrained else []),
+        *([f"dropout{settings.dropout:g}"] if settings.dropout else []),
+        "{}x{}".format(*shape) if shape else "fill",
+        mode,
+        *settings.timing_words(),
+    ]
+    return TrainingCase(
+        name="-".join(words),
+        unit="tokens/s",
+        timing=settings.timing(),
+        implementation=mode,
+        dtype=dtype,
+        memory_bytes=needed_bytes(GPT2, mode, *shape) if shape and not settings.model else None,
+        baseline=baseline,
+        skip=None if dtype in device.dtypes else f"{device.model} has no hardware for {dtype} matrix products",
+        model=settings.model,
+        pretrained=settings.pretrained,
+        dropout=settings.dropout,
+        mode=mode,
+        batch_shape=shape,
+    )

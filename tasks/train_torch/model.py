@@ -1,0 +1,72 @@
+"""Builds a transformers causal language model without running any code of its authors, and reads its sizes."""
+
+import copy
+import re
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tasks.spec import Unavailable
+from tasks.train_torch.sizes import ModelSizes
+
+
+def load_config(name: str | None, dropout: float) -> PreTrainedConfig:
+    if name and Path(name).is_absolute() and not Path(name, "config.json").is_file():
+        raise Unavailable(f"{name} has no config.json on this host: put the model's folder on every node")
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False) if name else GPT2Config()
+    text = config.get_text_config()
+    for key, value in text.to_dict().items():
+        if re.search(r"dropout|pdrop", key) and type(value) in (int, float):
+            setattr(text, key, dropout)
+        elif key == "layerdrop":  # a layer that is skipped would still be counted
+            text.layerdrop = 0.0
+        elif key == "is_decoder":  # BERT and its kin would see the tokens that they are to predict
+            text.is_decoder = True
+    text.use_cache = False
+    return config
+
+
+def build(config: PreTrainedConfig, weights_of: str | None, torch_device: str) -> PreTrainedModel:
+    # A config may name an attention kernel on the hub, which is remote code too.
+    options = {"dtype": torch.float32, "trust_remote_code": False, "attn_implementation": None}
+    config = copy.deepcopy(config)
+    config._attn_implementation = config._experts_implementation = None
+    if weights_of:
+        return AutoModelForCausalLM.from_pretrained(weights_of, config=config, **options).to(torch_device).train()
+    with torch.device(torch_device):
+        return AutoModelForCausalLM.from_config(config, **options).train()
+
+
+def read_sizes(config: PreTrainedConfig) -> ModelSizes:
+    model = build(config, None, "meta")
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    # Of a model that also takes images, only the text decoder runs.
+    decoder = model if text is model.config else model.get_decoder()
+    matrix_weights, activations = float(head.weight.numel()), 0.0
+    for name, module in decoder.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
+            matrix_weights += module.weight.numel()
+            activations += module.weight.shape[isinstance(module, Conv1D)]
+        elif name.endswith("experts"):  # one matrix for each expert, of which a token meets a few
+            for stack in (each for each in module.parameters(recurse=False) if each.ndim == 3):
+                matrix_weights += text.num_experts_per_tok * stack[0].numel()
+                activations += text.num_experts_per_tok * max(stack[0].shape)
+    return ModelSizes(
+        parameters=model.num_parameters(),
+        matrix_weights=matrix_weights,
+        attention_width=_attention_width(text),
+        activations=activations,
+        vocabulary=text.vocab_size,
+        positions=getattr(text, "max_position_embeddings", None) or sys.maxsize,
+    )
+
+
+def _attention_width(text: PreTrainedConfig) -> int:
+    if not (heads := getattr(text, "num_attention_heads", None)):
+        return 0
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+    return layers * heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)

@@ -1,0 +1,34 @@
+"""The sizes of a language model from which its FLOPs and its memory follow."""
+
+from dataclasses import dataclass
+
+from tasks.training import FRAMEWORK_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSizes:
+    parameters: int
+    matrix_weights: float  # that one token is multiplied with
+    attention_width: int  # heads × head size, summed over the layers
+    activations: float  # per token: the outputs of all matrix products but the logits
+    vocabulary: int
+    positions: int
+
+
+GPT2 = ModelSizes(
+    parameters=124_439_808,
+    matrix_weights=12 * 12 * 768**2 + 50257 * 768,
+    attention_width=12 * 768,
+    activations=12 * 9 * 768,
+    vocabulary=50257,
+    positions=1024,
+)
+
+# Bytes for a parameter, an activation and a logit, with all that is kept beside each for the backward pass.
+_BYTES = {"fp32": (20, 14, 14), "amp": (22, 12, 14), "tuned": (22, 5, 5)}
+
+
+def needed_bytes(sizes: ModelSizes, mode: str, batch: int, sequence: int) -> int:
+    parameter, activation, logit = _BYTES[mode]
+    per_token = activation * sizes.activations + logit * sizes.vocabulary
+    return int(FRAMEWORK_BYTES + parameter * sizes.parameters + batch * sequence * per_token)

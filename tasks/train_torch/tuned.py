@@ -1,0 +1,133 @@
+"""The `tuned` mode: the same training in bf16 with fp32 master weights, compiled and replayed as one CUDA graph."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, GradientCheckpointingLayer, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from tasks import inductor
+from tasks.train_torch.eager import LEARNING_RATE, MAX_GRADIENT_NORM
+
+ALIGNMENT = 128  # in elements; cuBLAS has only slow kernels for GPT-2's odd vocabulary
+BETAS, EPSILON, WEIGHT_DECAY = (0.9, 0.999), 1e-8, 0.01  # torch's defaults, which the other modes use
+_ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class TunedStep:
+    def __init__(self, model: PreTrainedModel, batch: int, sequence: int) -> None:
+        inductor.forget_compiled()
+        self._model, self._vocabulary = model, model.config.get_text_config().vocab_size
+        model.resize_token_embeddings(self._vocabulary, pad_to_multiple_of=ALIGNMENT, mean_resizing=False)
+        _attend_without_a_mask(model, sequence)
+        self._optimizer = FlatAdamW(list(model.parameters()))
+        # The layers share their compiled code, so this takes a fraction of the time that the whole model would.
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.compile(dynamic=False, options=inductor.OPTIONS)
+        self._loss = inductor.compiled(loss_and_gradient)
+        self._tokens = torch.zeros((batch, sequence + 1), dtype=torch.long, device=model.device)
+        self._run: Callable[[], torch.Tensor] = self._compile
+        self.uses_graph = False
+
+    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        self._tokens.copy_(batch, non_blocking=True)
+        return self._run()
+
+    def _train(self) -> torch.Tensor:
+        with sdpa_kernel(_ATTENTION, set_priority=True):
+            logits = self._model(input_ids=self._tokens[:, :-1]).logits
+        loss, gradient = self._loss(logits.detach().flatten(0, 1), self._tokens[:, 1:].flatten(), self._vocabulary)
+        parameters = self._optimizer.parameters
+        self._optimizer.step(torch.autograd.grad(logits, parameters, gradient.view_as(logits), materialize_grads=True))
+        return loss
+
+    def _compile(self) -> torch.Tensor:
+        with inductor.compiler_failure_as_unavailable():
+            loss = self._train()
+        self._run = self._train
+        if self._tokens.is_cuda and not _waits_for_device(self._train):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                latest_loss = self._train()
+
+            def replay() -> torch.Tensor:
+                graph.replay()
+                return latest_loss
+
+            self._run, self.uses_graph = replay, True
+        return loss
+
+
+def loss_and_gradient(logits: torch.Tensor, labels: torch.Tensor, vocabulary: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Cross-entropy over the first `vocabulary` columns. With its gradient written out, the two compile to one
+    kernel, and no fp32 copy of the logits reaches memory."""
+    columns = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
+    scores = torch.where(columns < vocabulary, logits.float(), -math.inf)
+    gradient = (scores.softmax(dim=1) - (columns == labels[:, None].int()).float()) / len(labels)
+    highest = scores.amax(dim=1, keepdim=True)
+    log_sum = (scores - highest).exp().sum(dim=1, keepdim=True).log() + highest
+    return (log_sum - logits.gather(1, labels[:, None])).mean(), gradient.to(logits.dtype)
+
+
+class FlatAdamW:
+    """Clipping and AdamW in one pass over one buffer. The parameters become bf16 views of its output."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        self.parameters = parameters
+        lengths = [math.ceil(each.numel() / ALIGNMENT) * ALIGNMENT for each in parameters]
+
+        def views(flat: torch.Tensor) -> list[torch.Tensor]:
+            return [part[: p.numel()].view_as(p) for part, p in zip(flat.split(lengths), parameters, strict=True)]
+
+        self.master = torch.zeros(sum(lengths), device=parameters[0].device)
+        torch._foreach_copy_(views(self.master), [each.detach() for each in parameters])
+        weights = self.master.bfloat16()
+        for parameter, view in zip(parameters, views(weights), strict=True):
+            parameter.data = view
+        self._gradient = torch.zeros_like(weights)
+        self._gradients = views(self._gradient)
+        self._state = (weights, self.master, torch.zeros_like(self.master), torch.zeros_like(self.master))
+        self._count = self.master.new_zeros(())
+        self._update = inductor.compiled(_adamw)
+
+    def step(self, gradients: Sequence[torch.Tensor]) -> None:
+        torch._foreach_copy_(self._gradients, gradients)
+        norm = torch.linalg.vector_norm(self._gradient, dtype=torch.float32)
+        self._count += 1
+        clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
+        self._update(*self._state, self._gradient, clip, 1 - BETAS[0] ** self._count, 1 - BETAS[1] ** self._count)
+
+
+def _adamw(*tensors: torch.Tensor) -> None:
+    weights, master, mean, square, gradient, clip, mean_bias, square_bias = tensors
+    gradient = gradient.float() * clip
+    mean.mul_(BETAS[0]).add_((1 - BETAS[0]) * gradient)
+    square.mul_(BETAS[1]).add_((1 - BETAS[1]) * gradient.square())
+    master.sub_(LEARNING_RATE * (WEIGHT_DECAY * master + mean / mean_bias / ((square / square_bias).sqrt() + EPSILON)))
+    weights.copy_(master)
+
+
+def _attend_without_a_mask(model: PreTrainedModel, sequence: int) -> None:
+    """transformers waits for the device to see whether it needs a mask, and in a CUDA graph always makes one, which
+    rules out the fastest kernels. It makes none for an attention function that it does not know."""
+    text = model.config.get_text_config()
+    window = min(getattr(text, key, None) or sequence for key in ("sliding_window", "attention_chunk_size"))
+    if model.is_backend_compatible() and text._attn_implementation == "sdpa" and window >= sequence:
+        AttentionInterface.register("causal", sdpa_attention_forward)
+        text._attn_implementation = "causal"
+
+
+def _waits_for_device(step: Callable[[], object]) -> bool:
+    """Such a step, as of a model that routes tokens on the host, cannot be recorded in a graph."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in caught)

@@ -1,0 +1,108 @@
+"""Feeds random tokens to a mode's training step, and watches the loss."""
+
+import functools
+import math
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from tasks import inductor, training
+from tasks.spec import GIB, Device, Unavailable, Unsupported, Workload, WrongResult
+from tasks.train_torch import FILL_SEQUENCE, TrainingCase
+from tasks.train_torch.eager import eager_step
+from tasks.train_torch.model import build, load_config, read_sizes
+from tasks.train_torch.sizes import GPT2, ModelSizes, needed_bytes
+from tasks.train_torch.tuned import TunedStep
+
+
+class RandomBatches(IterableDataset):
+    """Each row has one token more than a sequence: the labels are the inputs, shifted by one."""
+
+    def __init__(self, vocabulary: int, batch: int, sequence: int) -> None:
+        self._vocabulary, self._size = vocabulary, (batch, sequence + 1)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        while True:
+            yield torch.randint(self._vocabulary, self._size, generator=generator)
+
+
+def workload(case: TrainingCase, device: Device) -> Workload:
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = case.mode != "fp32"
+    torch.backends.cudnn.benchmark = case.mode != "fp32"
+    with _blaming_a_named_model(case):
+        config = load_config(case.model, case.dropout)
+        sizes = read_sizes(config) if case.model else GPT2
+        batch, sequence = _batch_shape(case, sizes, device)
+        model = build(config, case.model if case.pretrained else None, device.torch_device)
+        is_tuned = case.mode == "tuned"
+        train = (
+            TunedStep(model, batch, sequence)
+            if is_tuned
+            else eager_step(model, device.torch_device, case.mode == "amp")
+        )
+    dataset = RandomBatches(sizes.vocabulary, batch, sequence)
+    batches = iter(DataLoader(dataset, batch_size=None, pin_memory=device.kind != "cpu"))
+    tokens = batch * sequence
+    loss_sum, steps, mean_loss = torch.zeros((), dtype=torch.float64, device=device.torch_device), 0, math.nan
+
+    def step() -> None:
+        nonlocal steps
+        with _blaming_a_named_model(case):
+            loss_sum.add_(train(next(batches)))
+        steps += 1
+
+    def check() -> None:
+        nonlocal steps, mean_loss
+        mean_loss = loss_sum.item() / steps
+        if case.model and case.mode == "amp" and not math.isfinite(mean_loss):
+            raise Unavailable(f"the loss is {mean_loss}, as when a model overflows fp16: leave the amp mode out")
+        training.check_fresh_loss(mean_loss, steps * tokens, sizes.vocabulary)
+        repeated = next(batches)
+        training.check_learning(lambda: train(repeated).item())
+        loss_sum.zero_()
+        steps = 0
+
+    def details() -> dict[str, object]:
+        values = {"loss": mean_loss, "parameters": sizes.parameters, "batch": batch, "sequence": sequence}
+        if device.kind == "cpu":  # the harness knows only a GPU's
+            values["peak_memory_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return values | {"cuda_graph": isinstance(train, TunedStep) and train.uses_graph}
+
+    return Workload(
+        step=step,
+        check=check,
+        flops=tokens * training.flops_per_token(sizes.matrix_weights, sizes.attention_width, sequence),
+        items=tokens,
+        counts={"examples": batch},
+        details=details,
+    )
+
+
+def _batch_shape(case: TrainingCase, sizes: ModelSizes, device: Device) -> tuple[int, int]:
+    sequence = case.batch_shape[1] if case.batch_shape else min(FILL_SEQUENCE, sizes.positions)
+    needs = functools.partial(needed_bytes, sizes, case.mode, sequence=sequence)
+    batch = case.batch_shape[0] if case.batch_shape else training.filling_batch(needs, sequence, device)
+    if sequence > sizes.positions:
+        raise Unsupported(f"{case.model} takes sequences of up to {sizes.positions} tokens")
+    if case.model and needs(batch) > (usable := training.usable_bytes(device)):
+        raise Unsupported(f"needs {needs(batch) / GIB:.1f} GiB, and {usable / GIB:.1f} GiB are usable")
+    return batch, sequence
+
+
+@contextmanager
+def _blaming_a_named_model(case: TrainingCase) -> Iterator[None]:
+    """A model that cannot be fetched, built or trained says nothing about the device."""
+    try:
+        yield
+    except (Unavailable, Unsupported, WrongResult):
+        raise
+    except Exception as error:
+        if not case.model or inductor.is_device_fault(error):
+            raise
+        reason = "it needs remote code, which is never run" if "trust_remote_code" in str(error) else str(error)
+        raise Unavailable(f"cannot train {case.model} in {case.mode}: {' '.join(reason.split())[:300]}") from error
