@@ -14,9 +14,12 @@ from orchestrator.worker.telemetry import within_limit
 
 
 def main(job: ProcessJob, send: Callable[..., None]) -> None:
-    sensors = [within_limit(functools.partial(open_sensors, device)) for device in (job.device, *job.others)]
-    if holders := _wait_until_free([each for each in sensors if each], job.busy_wait_s):
-        message = f"in use by another process (pid {', '.join(map(str, holders))}): stop it, then run with --resume"
+    devices = {device.index: device for device in (job.device, *job.others)}
+    sensors = {index: within_limit(functools.partial(open_sensors, device)) for index, device in devices.items()}
+    if holders := _wait_until_free(sensors, job.busy_wait_s):
+        index, pids = holders.popitem()
+        what = f"needs all of the host's GPUs, and GPU {index} is in use" if job.others else "in use"
+        message = f"{what} by another process (pid {', '.join(map(str, pids))}): stop it, then run with --resume"
         send(event="refused", outcome=not_ok("unavailable", message), busy=True)
         return
     try:
@@ -29,18 +32,20 @@ def main(job: ProcessJob, send: Callable[..., None]) -> None:
 
     for name in job.case_names:
         # The rows of a process that drives several devices go to each of them, and must not carry another's sensors.
-        outcome = run_case(job.family.family, cases[name], job.device, None if job.others else sensors[0])
+        outcome = run_case(
+            job.family.family, cases[name], job.device, None if job.others else sensors[job.device.index]
+        )
         last = outcome["status"] == "error"  # the device's context may be broken: the next case gets a new process
         send(event="result", outcome=outcome, last=last)
         if last:
             return
 
 
-def _wait_until_free(sensors: list[Sensors], wait_s: float) -> list[int]:
+def _wait_until_free(sensors: dict[int, Sensors | None], wait_s: float) -> dict[int, list[int]]:
     """We have not opened the device yet, so any process on it is another's, or our last one on its way out."""
     deadline = time.monotonic() + wait_s
     while True:
-        holders = [pid for each in sensors for pid in within_limit(each.process_ids) or []]
+        holders = {index: pids for index, each in sensors.items() if each and (pids := within_limit(each.process_ids))}
         if not holders or time.monotonic() >= deadline:
             return holders
         time.sleep(0.2)

@@ -51,13 +51,16 @@ def with_details(rows):
 def test_every_device_is_measured_exactly_once_under_its_own_identity(cli):
     audit = cli.json("run", *scripted("ok", "turns", "node"), "--set", "limits.busy_wait_s=1", status=3)
     tpus = [f"tpu:tpu-0000:00:0{4 + chip}-0" for chip in range(4)]
-    assert verdicts(audit) == dict.fromkeys(["head:cpu", *GPUS, "amd-0", *tpus], "pass") | {
+    assert verdicts(audit) == dict.fromkeys(["head:cpu", *GPUS, *tpus], "pass") | {
+        "amd-0": "untested",  # measured alone, but not together with its busy neighbour
         "amd-1": "untested",
         "amd:gpu-missing-2": "untested",
     }
     rows = with_details(cli.rows())
     assert not rows.duplicated(["device_id", "case_name"]).any() and len(rows) == 10 * 3 + 1
     messages = rows.groupby("device_id").message.first()
+    assert list(rows[rows.device_id == "amd-0"].status) == ["ok", "ok", "unavailable"]
+    assert "GPU 1 is in use" in messages["amd-0"]
     assert "another process (pid 7)" in messages["amd-1"]
     assert "Ray counts 3 GPU on this host, and the hardware shows 2" in messages["amd:gpu-missing-2"]
 
