@@ -1,19 +1,69 @@
-"""Reads a run from the dataset and audits it."""
+"""Reads a run and its history from the dataset, and audits it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
+from pydantic import ValidationError
 
-from orchestrator.audit.verdicts import Audit, judge
-from orchestrator.results import manifest as manifests
+from orchestrator.audit import measurements, past
+from orchestrator.audit.findings import Audit
+from orchestrator.audit.presence import Scope
+from orchestrator.audit.thresholds import Thresholds
+from orchestrator.audit.verdicts import Evidence, assess, judge
+from orchestrator.errors import UsageError
 from orchestrator.results.dataset import Dataset
-from orchestrator.results.read import missing_rows, read_run
+from orchestrator.results.history import earlier_runs
+from orchestrator.results.read import missing_rows
+from orchestrator.results.runs import Catalog, Run, open_catalog
+
+
+@dataclass(frozen=True)
+class Review:
+    run: Run
+    evidence: Evidence
+    audit: Audit
+
+
+def review_run(dataset: Dataset, run_id: str | None, overrides: Mapping[str, Any] | None = None) -> Review:
+    """By default of the latest run. `overrides` are laid over the thresholds that were stored with it."""
+    catalog = open_catalog(dataset)
+    run = catalog.find(run_id)
+    evidence, damaged = _gather(catalog, run, overrides or {})
+    plan = run.manifest.plan if run.manifest else {}
+    audit = judge(run.run_id, evidence, Scope(plan.get("hosts", ()), plan.get("accelerators", ())))
+    return Review(run, evidence, replace(audit, damaged_files=dict(sorted(damaged.items()))))
 
 
 def audit_run(dataset: Dataset, run_id: str) -> tuple[Audit, pd.DataFrame]:
     """The audit and the run's rows, in which a planned case that has no stored row is `unavailable`."""
-    rows, damaged = read_run(dataset, run_id)
-    if run_id in manifests.recorded_run_ids(dataset):
-        stored = zip(rows.device_id, rows.family, rows.case_name, strict=True)
-        message = f"the run did not get this far: finish it with `run --resume {run_id}`"
-        if missing := missing_rows(manifests.load(dataset, run_id), stored, message):
+    review = review_run(dataset, run_id)
+    return review.audit, review.evidence.rows
+
+
+def suspects(dataset: Dataset, run_id: str) -> set[tuple[str, str, str]]:
+    """Device id, family and case name of the slow cases that deserve their one retest."""
+    catalog = open_catalog(dataset)
+    return _gather(catalog, catalog.find(run_id), {})[0].suspects()
+
+
+def _gather(catalog: Catalog, run: Run, overrides: Mapping[str, Any]) -> tuple[Evidence, dict[str, str]]:
+    try:
+        thresholds = Thresholds.model_validate(
+            {**(run.manifest.plan.get("audit", {}) if run.manifest else {}), **overrides}
+        )
+    except ValidationError as error:
+        raise UsageError(
+            f"run {run.run_id} has thresholds that this version cannot use: {error.errors()[0]['msg']}"
+        ) from None
+    reading = catalog.read([run], measurements.COLUMNS)
+    rows = reading.table.to_pandas()
+    cases = rows.groupby("family").case_name.unique().to_dict()
+    if run.manifest:
+        stored = zip(rows.device_id.tolist(), rows.family.tolist(), rows.case_name.tolist(), strict=True)
+        message = f"the run did not get this far: finish it with `run --resume {run.run_id}`"
+        if missing := missing_rows(run.manifest, stored, message):
             rows = pd.concat([rows, pd.DataFrame(missing)], ignore_index=True)
-    return Audit(run_id, judge(rows), damaged), rows
+    earlier = catalog.read(earlier_runs(catalog.runs, run, cases), past.COLUMNS)
+    return assess(rows, earlier.table.to_pandas(), thresholds), catalog.damaged | earlier.damaged | reading.damaged

@@ -1,71 +1,112 @@
-"""A verdict for each device, from the statuses of its rows."""
+"""A verdict for each device of a run, from its rows and those of earlier runs."""
 
-from dataclasses import dataclass
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from orchestrator.audit import faults, past, presence, speed
+from orchestrator.audit.burn_in import series_findings
+from orchestrator.audit.expectations import with_expectations
+from orchestrator.audit.findings import VERDICTS, Audit, DeviceKey, DeviceVerdict, Finding
+from orchestrator.audit.measurements import DEVICE, in_order, measurements, rated_rows, standing_rows, with_columns
+from orchestrator.audit.peers import with_peers
+from orchestrator.audit.presence import Scope
+from orchestrator.audit.slowness import passing_findings, records, slow_findings
+from orchestrator.audit.thresholds import Thresholds
+from orchestrator.report.text import count, some_of
 from orchestrator.results.schema import INVENTORY_FAMILY
 
-VERDICTS = ("fail", "untested", "warn", "pass")  # the worst first
-
 
 @dataclass(frozen=True)
-class Finding:
-    kind: str
-    family: str
-    case_name: str
-    message: str
+class Evidence:
+    """A run's rows at each stage of their assessment."""
+
+    rows: pd.DataFrame
+    rated: pd.DataFrame
+    graded: pd.DataFrame  # one row for each measurement
+    history: pd.DataFrame
+    past_levels: pd.DataFrame
+    thresholds: Thresholds
+
+    def suspects(self) -> set[tuple[str, str, str]]:
+        return speed.to_retest(self.rows, self.graded)
 
 
-@dataclass(frozen=True)
-class DeviceVerdict:
-    host: str
-    accelerator: str
-    device_id: str
-    device_index: int | None
-    verdict: str
-    findings: list[Finding]
+def assess(rows: pd.DataFrame, history: pd.DataFrame | None = None, thresholds: Thresholds | None = None) -> Evidence:
+    """`rows` are of one run and `history` of earlier ones. The required columns are enough."""
+    thresholds = thresholds or Thresholds()
+    history = with_columns(rows.iloc[:0] if history is None else history, past.COLUMNS)
+    rows = in_order(standing_rows(with_columns(rows)))
+    rated = rated_rows(rows, thresholds)
+    measured = with_expectations(with_peers(measurements(rated)), thresholds)
+    levels = past.past_levels(measured, history, thresholds)
+    graded = speed.graded(past.with_past(measured, levels), thresholds)
+    return Evidence(rows, rated, graded, history, levels, thresholds)
 
 
-@dataclass(frozen=True)
-class Audit:
-    run_id: str
-    devices: list[DeviceVerdict]
-    damaged_files: dict[str, str]
+def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
+    scope = scope or Scope()
+    findings: dict[DeviceKey, list[Finding]] = defaultdict(list)
+    for key, finding in itertools.chain(
+        faults.status_findings(evidence.rows),
+        faults.reading_findings(evidence.rows, evidence.rated),
+        slow_findings(evidence.graded, evidence.history),
+        series_findings(evidence.rated, evidence.thresholds),
+        faults.sensor_findings(evidence.rows),
+        passing_findings(evidence.graded),
+    ):
+        findings[key].append(finding)
 
-    def exit_status(self) -> int:
-        verdicts = {device.verdict for device in self.devices}
-        if "fail" in verdicts:
-            return 1
-        return 3 if "untested" in verdicts or self.damaged_files or not verdicts else 0
+    rows = evidence.rows.assign(is_stand_in=evidence.rows.family == INVENTORY_FAMILY)
+    firsts = dict.fromkeys(("accelerator", "device_index", "device_kind"), "first")
+    present = rows.groupby(DEVICE, as_index=False).agg(firsts | {"is_stand_in": "all"})
+    devices = [_verdict(device, findings[device["host"], device["device_id"]]) for device in records(present)]
+
+    seen = presence.sightings(evidence.history)
+    lost = list(presence.vanished(present, seen, scope))
+    if evidence.thresholds.expect_equal_hosts:
+        gave_away = seen.merge(present[DEVICE], on="device_id", suffixes=("", "_now")).query("host != host_now").host
+        lost += presence.short_hosts(present, {device.host for device in lost} | set(gave_away))
+    notes = _unjudged(evidence.graded)
+    if absent := presence.absent_hosts(present, seen, scope):
+        notes.append(f"{count(len(absent), 'host')} of the previous run took no part in this one: {some_of(absent)}")
+    return Audit(run_id, sorted([*devices, *lost], key=_worst_first), notes=notes, measurements=evidence.graded)
 
 
-def standing_rows(rows: pd.DataFrame) -> pd.DataFrame:
-    """Drops what a resumed run has made up for: `unavailable` rows of cases tried again, and hosts that came late."""
-    rows = rows.sort_values(["attempt", "measured_at"])
-    rows = rows[~(rows.duplicated(["device_id", "family", "case_name"], keep="last") & (rows.status == "unavailable"))]
-    return rows[~((rows.family == INVENTORY_FAMILY) & (rows.status == "skipped"))]
-
-
-def judge(rows: pd.DataFrame) -> list[DeviceVerdict]:
-    devices = [_judge_device(group) for _, group in standing_rows(rows).groupby(["host", "device_id"])]
-    return sorted(devices, key=lambda d: (VERDICTS.index(d.verdict), d.host, d.device_index or 0, d.device_id))
-
-
-def _judge_device(rows: pd.DataFrame) -> DeviceVerdict:
-    statuses = set(rows.status)
-    if statuses & {"wrong", "error", "timeout"}:
-        verdict = "fail"
-    else:
-        verdict = "pass" if "ok" in statuses and statuses <= {"ok", "skipped"} else "untested"
-    harmless = ["ok"] if statuses == {"skipped"} else ["ok", "skipped"]
-    noted = rows[~rows.status.isin(harmless)].drop_duplicates(["status", "message"])
-    first = rows.iloc[0]
+def _verdict(device: dict, findings: list[Finding]) -> DeviceVerdict:
+    merged: list[Finding] = []
+    for finding in sorted(findings, key=lambda finding: VERDICTS.index(finding.verdict)):
+        same = next((n for n, kept in enumerate(merged) if kept.cause == finding.cause), None)
+        if same is None or finding.cause in (None, "unknown"):
+            merged.append(finding)
+        elif finding.kind != "sensor":  # a sensor's report is in the other's evidence already
+            symptom = finding.message.partition("; ")[0]
+            merged[same] = replace(merged[same], message=f"{merged[same].message} Also, {symptom}.")
     return DeviceVerdict(
-        host=first.host,
-        accelerator=first.accelerator,
-        device_id=first.device_id,
-        device_index=None if pd.isna(first.device_index) else int(first.device_index),
-        verdict=verdict,
-        findings=[Finding(row.status, row.family, row.case_name, row.message) for row in noted.itertuples()],
+        host=device["host"],
+        accelerator=device["accelerator"],
+        device_id=device["device_id"],
+        device_index=None if pd.isna(device["device_index"]) else int(device["device_index"]),
+        verdict=merged[0].verdict if merged else "pass",
+        findings=merged,
+        device_kind=None if pd.isna(device["device_kind"]) else device["device_kind"],
     )
+
+
+def _worst_first(device: DeviceVerdict) -> tuple[object, ...]:
+    # A finding with no shortfall, such as a wrong result, is worse than any slowness if it fails, and milder if not.
+    worst = max((f.shortfall or float(f.verdict == "fail") for f in device.findings), default=0)
+    return VERDICTS.index(device.verdict), -round(worst, 2), device.host, device.device_index or 0, device.device_id
+
+
+def _unjudged(graded: pd.DataFrame) -> list[str]:
+    has_reference = graded[[f"{name}_rate" for name in speed.REFERENCES]].notna().any(axis=1)
+    judged = has_reference.groupby([graded[name] for name in DEVICE]).any()
+    if judged.all():
+        return []
+    return [
+        f"The speed of {count(int((~judged).sum()), 'device')} had no peer, earlier run or expectation to be judged "
+        "by. The next run is compared with this one."
+    ]

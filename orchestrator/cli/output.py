@@ -2,10 +2,12 @@
 
 import csv
 import json
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.options import Format
@@ -23,7 +25,25 @@ def messages_console(output: Format) -> "Console":
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(data, indent=2, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v)))
+    print(json.dumps(_for_json(data), indent=2, default=str))
+
+
+def print_damage(damaged: Mapping[str, str]) -> None:
+    if damaged:
+        from orchestrator.report.text import plain
+
+        for path, cause in damaged.items():
+            print(plain(f"Cannot read {path}: {cause}").plain, file=sys.stderr)
+
+
+def _for_json(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None  # JSON has no NaN
+    return value.isoformat() if isinstance(value, datetime) else value
 
 
 def print_records(records: Sequence[Mapping[str, Any]], columns: Sequence[str], output: Format) -> None:

@@ -5,21 +5,25 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from orchestrator.audit.verdicts import Audit
+from orchestrator.audit.findings import Audit
 from orchestrator.cli.options import Format
-from orchestrator.cli.output import print_json, print_records
+from orchestrator.cli.output import print_damage, print_json, print_records
 from orchestrator.report.summary import print_summary
 from orchestrator.report.text import new_console
 
 
-def print_audit(audit: Audit, rows: pd.DataFrame, output: Format) -> None:
+def print_audit(audit: Audit, rows: pd.DataFrame, output: Format, everything: bool = False) -> None:
+    if output is Format.table:
+        return print_summary(new_console(sys.stdout), audit, everything)
     if output is Format.json:
-        print_json(asdict(audit))
-    elif output is Format.csv:
+        coverage = audit.coverage() | {"rows": {status: int(n) for status, n in rows.groupby("status").size().items()}}
+        devices = [asdict(device) for device in audit.devices]
+        rest = {"coverage": coverage, "damaged_files": audit.damaged_files, "notes": audit.notes}
+        print_json({"run_id": audit.run_id, "devices": devices} | rest)
+    else:
         records = [
-            asdict(device) | {"run_id": audit.run_id, "findings": " | ".join(f.message for f in device.findings)}
+            vars(device) | {"run_id": audit.run_id, "findings": " | ".join(f.message for f in device.findings)}
             for device in audit.devices
         ]
         print_records(records, ("run_id", "host", "accelerator", "device_id", "verdict", "findings"), output)
-    else:
-        print_summary(new_console(sys.stdout), audit, rows)
+    return print_damage(audit.damaged_files)

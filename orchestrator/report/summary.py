@@ -1,43 +1,122 @@
-"""The end of a run on the terminal: each device's headline rates and its verdict."""
+"""An audit on the terminal: the headline rates, the devices that need attention, and the coverage."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
 
 import pandas as pd
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from orchestrator.audit.verdicts import VERDICTS, Audit
+from orchestrator.audit.findings import VERDICTS, Audit, DeviceVerdict
 from orchestrator.report import text
 
 VERDICT_STYLES = {"fail": "bold red", "untested": "bold magenta", "warn": "bold yellow", "pass": "bold green"}
+MAX_ENTRIES = {"fail": 20, "untested": 8, "warn": 10, "pass": 8}
+MAX_FINDINGS, MAX_MODELS, MAX_FILES = 4, 4, 10
 
 
-def print_summary(console: Console, audit: Audit, rows: pd.DataFrame) -> None:
-    measured = rows[rows.status == "ok"]
-    headlines = measured.sort_values("value").groupby(["device_id", "family", "dtype", "timing"], dropna=False).tail(1)
-    kinds = rows.groupby("device_id").device_kind.first()
-    for device in audit.devices:
-        label = text.device_label(device.host, kinds[device.device_id], device.device_index)
-        verdict = text.plain(device.verdict.upper(), VERDICT_STYLES[device.verdict])
-        console.print(Text.assemble("\n", verdict, "  ", text.plain(f"{label}  {device.accelerator}")))
-        lines = [
-            (
-                row.family,
-                row.case_name,
-                f"{text.rate(row.value)} {row.unit}",
-                text.share(row.share_of_peak, row.peak_is_estimate),
-            )
-            for row in headlines[headlines.device_id == device.device_id].sort_values("measured_at").itertuples()
-        ]
-        if lines:
-            table = text.new_table(("family", "best case", "rate", "of peak"), lines, right=("rate", "of peak"))
-            console.print(Padding(table, (0, 0, 0, 2), expand=False))
-        for finding in device.findings:
-            console.print(text.plain(f"  {finding.kind}: {finding.family} {finding.case_name}: {finding.message}"))
-    for path, cause in audit.damaged_files.items():
-        console.print(text.plain(f"Cannot read {path}: {cause}", "red"))
-    counts = Counter(device.verdict for device in audit.devices)
-    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
+def print_summary(console: Console, audit: Audit, everything: bool = False) -> None:
+    _print_rates(console, audit.measurements)
+    is_cut = False
+    for verdict in VERDICTS:
+        devices = [device for device in audit.devices if device.verdict == verdict]
+        if verdict == "pass" and len(devices) > MAX_ENTRIES[verdict] and not everything:
+            console.print(_entry(verdict, text.count(len(devices), "device")))
+            continue
+        groups = [[device] for device in devices] if everything or verdict == "pass" else with_same_findings(devices)
+        most = len(groups) if everything else MAX_ENTRIES[verdict]
+        for group in groups[:most]:
+            _print_group(console, group, None if everything else MAX_FINDINGS)
+        if rest := [device for group in groups[most:] for device in group]:
+            hosts = list(dict.fromkeys(device.host for device in rest))
+            console.print(_entry(verdict, f"{text.count(len(rest), 'more device')}, on {text.some_of(hosts)}"))
+            is_cut = True
     console.print()
-    console.print(text.plain(f"Run {audit.run_id}: {text.count(len(audit.devices), 'device')}: {tally}"))
+    for path, cause in list(audit.damaged_files.items())[: None if everything else MAX_FILES]:
+        console.print(text.plain(f"Cannot read {path}: {cause}", "red"))
+    for note in audit.notes:
+        console.print(text.plain(note))
+    if is_cut or (len(audit.damaged_files) > MAX_FILES and not everything):
+        console.print(text.plain("`audit --all` lists everything, and `audit --drain` the hosts to drain."))
+    console.print(text.plain(coverage_line(audit)))
+    tally = ", ".join(f"{number:,} {verdict}" for verdict, number in audit.counts().items() if number)
+    console.print(text.plain(f"Run {audit.run_id}: {text.count(len(audit.devices), 'device')}: {tally}", "bold"))
+
+
+def coverage_line(audit: Audit) -> str:
+    line = "Coverage: " + ", ".join(f"{number:,} {name}" for name, number in audit.coverage().items())
+    damaged = len(audit.damaged_files)
+    return f"{line}; incomplete, since {text.count(damaged, 'file')} could not be read" if damaged else line
+
+
+def label(device: DeviceVerdict) -> str:
+    if device.device_index is None and device.device_kind != "cpu":
+        return (
+            device.device_id if device.device_id.startswith(f"{device.host}:") else f"{device.host} {device.device_id}"
+        )
+    return text.device_label(device.host, device.device_kind, device.device_index)
+
+
+def with_same_findings(devices: Sequence[DeviceVerdict]) -> list[list[DeviceVerdict]]:
+    groups = defaultdict(list)
+    for device in devices:
+        groups[device.accelerator, *(finding.message for finding in device.findings)].append(device)
+    return list(groups.values())
+
+
+def headline_rates(measured: pd.DataFrame) -> pd.DataFrame:
+    """For each model and family its fastest case, and for `gemm` that of each dtype and timing."""
+    works = measured.groupby("work").agg(
+        **{
+            name: (name, "first") for name in ("family", "case_name", "unit", "dtype", "timing", "on_cpu", "is_network")
+        },
+        accelerator=("peer_model", "first"),
+        devices=("value", "size"),
+        median=("value", "median"),
+        lowest=("value", "min"),
+        highest=("value", "max"),
+        peak=("peak", "median"),
+        share=("share_of_peak", "median"),
+        began=("measured_at", "min"),
+    )
+    works["share"] = works.share.fillna(works["median"] / works.peak)
+    works["variant"] = (works["dtype"].fillna("") + works.timing.fillna("")).where(works.family == "gemm", "")
+    best = works.loc[works.groupby(["accelerator", "family", "variant"])["median"].idxmax()]
+    return best.sort_values("began", kind="stable")
+
+
+def _print_rates(console: Console, measured: pd.DataFrame) -> None:
+    if measured.empty:
+        return
+    models = sorted(headline_rates(measured).groupby("accelerator"), key=lambda m: (not m[0], -m[1].devices.max()))
+    for model, works in models[:MAX_MODELS]:
+        devices = int(works.devices.max())
+        console.print(text.plain(f"{devices:,} × {model}" if model else "Between hosts", "bold"))
+        headers = ("family", "best case", "median" if devices > 1 else "rate", "", "of peak", "lowest")
+        headers = headers[: None if devices > 1 else -1]
+        lines = [
+            (w.family, w.case_name, text.rate(w.median), w.unit, text.share(w.share, w.on_cpu), text.rate(w.lowest))
+            for w in works.itertuples()
+        ]
+        table = text.new_table(
+            headers, [line[: len(headers)] for line in lines], right=("median", "rate", *headers[4:])
+        )
+        console.print(Padding(table, (0, 0, 1, 2), expand=False))
+    if len(models) > MAX_MODELS:
+        console.print(text.plain(f"`report` has the rates of {text.count(len(models) - MAX_MODELS, 'more model')}.\n"))
+
+
+def _print_group(console: Console, group: Sequence[DeviceVerdict], most_findings: int | None) -> None:
+    first = group[0]
+    console.print(_entry(first.verdict, f"{text.some_of([label(device) for device in group], 4)}  {first.accelerator}"))
+    shown = first.findings[:most_findings]
+    lines = [f"{finding.kind}: {finding.message}" for finding in shown]
+    if len(shown) < len(first.findings):
+        lines.append(f"and {text.count(len(first.findings) - len(shown), 'more finding')}, which `audit --all` lists")
+    for line in lines:
+        console.print(Padding(text.plain(line), (0, 0, 0, 2), expand=False))
+
+
+def _entry(verdict: str, subject: str) -> Text:
+    return Text.assemble(text.plain(verdict.upper(), VERDICT_STYLES[verdict]), "  ", text.plain(subject))

@@ -45,3 +45,7 @@ def device_label(host: str, kind: str | None, index: int | None) -> str:
     """Such as `gpu-17 GPU 3`."""
     unit = {"cuda": "GPU", "rocm": "GPU", "tpu": "TPU", "cpu": "CPU"}.get(kind or "", "device")
     return f"{host} CPU" if kind == "cpu" else host if index is None else f"{host} {unit} {index}"
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

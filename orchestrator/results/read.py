@@ -1,20 +1,24 @@
 """Reads rows into the full schema, whoever wrote them."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from orchestrator.errors import UsageError
 from orchestrator.results import manifest as manifests
 from orchestrator.results.dataset import DataFile, Dataset
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.schema import PARTITION_COLUMNS, REQUIRED_COLUMNS, SCHEMA
 
-if TYPE_CHECKING:
-    import pandas as pd
+PATH = "path"  # a column that may be asked for beside the schema's: the file that holds the row
+
+_FILES_PER_BATCH = 64
+_FAULTS = (pa.ArrowException, OSError, ValueError, UsageError)
 
 
 @dataclass(frozen=True)
@@ -25,32 +29,50 @@ class Reading:
 
 def read_files(dataset: Dataset, files: Iterable[DataFile], columns: Sequence[str] = SCHEMA.names) -> Reading:
     """A column that a file lacks is null. A file that cannot be read is named, and the rest are still read."""
-    schema = pa.schema(SCHEMA.field(name) for name in columns)
-    tables, damaged = [], {}
-    for file in files:
-        try:
-            tables.append(_read_file(dataset, file, schema))
-        except (pa.ArrowException, OSError, ValueError) as error:
-            damaged[file.path] = str(error)
-    return Reading(pa.concat_tables(tables) if tables else schema.empty_table(), damaged)
+    schema = pa.schema(pa.field(PATH, pa.string()) if name == PATH else SCHEMA.field(name) for name in columns)
+    listed = list(files)
+    batches = [listed[start : start + _FILES_PER_BATCH] for start in range(0, len(listed), _FILES_PER_BATCH)]
+    with ThreadPoolExecutor(min(pa.cpu_count(), 4) if dataset.is_local else 32) as pool:
+        return joined([Reading(schema.empty_table()), *pool.map(lambda b: _read_batch(dataset, b, schema), batches)])
 
 
-def _read_file(dataset: Dataset, file: DataFile, schema: pa.Schema) -> pa.Table:
-    parquet = pq.ParquetFile(pa.BufferReader(dataset.read(file.path)))
-    stored = set(parquet.schema_arrow.names)
-    from_path = {name: value for name in PARTITION_COLUMNS if (value := getattr(file, name)) is not None}
-    if lacking := [name for name in (*PARTITION_COLUMNS, *REQUIRED_COLUMNS) if name not in {*stored, *from_path}]:
+def joined(readings: Sequence[Reading]) -> Reading:
+    damaged = {path: cause for reading in readings for path, cause in reading.damaged.items()}
+    return Reading(pa.concat_tables(reading.table for reading in readings), damaged)
+
+
+def _read_batch(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) -> Reading:
+    """Converting costs more than reading a small file, so files that are alike are converted as one."""
+    try:
+        return Reading(_read_alike(dataset, files, schema))
+    except _FAULTS as error:
+        if len(files) == 1:
+            return Reading(schema.empty_table(), {files[0].path: " ".join(str(error).split())})
+        return joined([_read_batch(dataset, [file], schema) for file in files])
+
+
+def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) -> pa.Table:
+    from orchestrator.results.conform import conform  # slow to import, and `runs` seldom needs it
+
+    tables = [_read_file(dataset, file, schema.names) for file in files]
+    table = pa.concat_tables(tables).combine_chunks()
+    for name in (*PARTITION_COLUMNS, PATH):
+        if name in schema.names and name not in table.column_names:
+            values = (pa.repeat(getattr(f, name), t.num_rows) for f, t in zip(files, tables, strict=True))
+            table = table.append_column(name, pa.concat_arrays(list(values)))
+    return conform(table, schema)
+
+
+def _read_file(dataset: Dataset, file: DataFile, names: Sequence[str]) -> pa.Table:
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(dataset.read(file.path)), pre_buffer=False)
+    stored = [path[0] for path in reader.column_paths]
+    from_path = {PATH, *(name for name in PARTITION_COLUMNS if getattr(file, name) is not None)}
+    known = from_path.union(stored)
+    if lacking := [name for name in (*PARTITION_COLUMNS, *REQUIRED_COLUMNS) if name not in known]:
         raise ValueError(f"it lacks the required {', '.join(lacking)}")
-    table = parquet.read([name for name in schema.names if name in stored], use_threads=False)
-
-    def column(wanted: pa.Field) -> Any:
-        if wanted.name in from_path:
-            return pa.repeat(from_path[wanted.name], parquet.metadata.num_rows)
-        if wanted.name in stored:
-            return table[wanted.name].cast(wanted.type, safe=wanted.name != "measured_at")
-        return pa.nulls(parquet.metadata.num_rows, wanted.type)
-
-    return pa.table([column(wanted) for wanted in schema], schema=schema)
+    wanted = set(names) - from_path
+    return reader.read_all([place for place, name in enumerate(stored) if name in wanted], use_threads=False)
 
 
 def files_by_run(dataset: Dataset) -> dict[str | None, list[DataFile]]:
@@ -59,14 +81,6 @@ def files_by_run(dataset: Dataset) -> dict[str | None, list[DataFile]]:
     for file in dataset.data_files():
         runs.get(file.name.rpartition("-")[0], runs[None]).append(file)
     return runs
-
-
-def read_run(dataset: Dataset, run_id: str) -> tuple["pd.DataFrame", dict[str, str]]:
-    """The stored rows of one run, and the damaged files that may have held more."""
-    runs = files_by_run(dataset)
-    reading = read_files(dataset, [*runs.get(run_id, []), *runs[None]])
-    rows = reading.table.to_pandas()
-    return rows[rows["run_id"] == run_id], reading.damaged
 
 
 def missing_rows(manifest: Manifest, stored: Iterable[tuple[str, str, str]], message: str) -> list[dict[str, Any]]:

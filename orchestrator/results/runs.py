@@ -1,13 +1,23 @@
-"""Lists the stored runs."""
+"""The stored runs: what each covers, and which files hold its rows."""
 
+import contextlib
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any
 
+import pyarrow as pa
+
+from orchestrator.errors import UsageError
 from orchestrator.results import manifest as manifests
-from orchestrator.results.dataset import Dataset
-from orchestrator.results.read import files_by_run, read_files
+from orchestrator.results.cache import read_through_cache
+from orchestrator.results.dataset import DataFile, Dataset
+from orchestrator.results.manifest import Manifest
+from orchestrator.results.read import PATH, Reading, files_by_run, joined, read_files
+
+_INDEX_KEYS = (PATH, "run_id", "host", "device_id", "family", "tags")
 
 
 @dataclass(frozen=True)
@@ -22,36 +32,128 @@ class RunSummary:
     finished: bool | None = None  # unknown for a run that another tool stored
 
 
-def list_runs(dataset: Dataset) -> list[RunSummary]:
-    """Oldest first. Only files that other tools wrote are opened."""
+@dataclass(frozen=True)
+class Run:
+    summary: RunSummary
+    hosts: Mapping[str, str]  # by device id
+    manifest: Manifest | None = None
+    own_files: Sequence[DataFile] = ()
+    other_files: Sequence[DataFile] = ()  # by other tools; they may hold other runs too
+
+    @property
+    def run_id(self) -> str:
+        return self.summary.run_id
+
+
+@dataclass(frozen=True)
+class Catalog:
+    dataset: Dataset
+    runs: list[Run]  # oldest first
+    damaged: dict[str, str]  # files that may belong to any run
+
+    def find(self, run_id: str | None) -> Run:
+        """By default the latest."""
+        location = self.dataset.location
+        if not self.runs and self.damaged:
+            path, cause = min(self.damaged.items())
+            raise UsageError(f"no file in {location} can be read; {path}: {cause}")
+        if not self.runs:
+            raise UsageError(f"there is no run in {location}: make one with `run`, or name the dataset with --results")
+        if found := [run for run in self.runs if run.run_id == run_id]:
+            return found[0]
+        if run_id not in (None, "latest"):
+            raise UsageError(f"{location} has no run {run_id!r}: `runs` lists what it has")
+        return self.runs[-1]
+
+    def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Reading:
+        """The rows of these runs. `columns` must include run_id."""
+        import pyarrow.compute as pc
+
+        def read(files: Sequence[DataFile]) -> Reading:
+            return read_files(self.dataset, files, columns)
+
+        others = read(list(dict.fromkeys(file for run in runs for file in run.other_files)))
+        if others.table.num_rows:
+            wanted = pc.is_in(others.table["run_id"], pa.array([run.run_id for run in runs]))
+            others = replace(others, table=others.table.filter(wanted))
+        return joined([others, *(read_through_cache(self.dataset, r.run_id, r.own_files, columns, read) for r in runs)])
+
+
+def open_catalog(dataset: Dataset) -> Catalog:
+    """Only files that other tools wrote are opened."""
     files = files_by_run(dataset)
-    runs = {run_id: _from_manifest(manifests.load(dataset, run_id)) for run_id in files if run_id}
-    foreign = defaultdict(list)
-    if files[None]:
-        columns = ("run_id", "measured_at", "host", "device_id", "family", "tags")
-        for row in read_files(dataset, files[None], columns).table.to_pylist():
-            foreign[row["run_id"]].append(row)
-    for run_id in foreign.keys() - runs.keys():
-        rows = foreign[run_id]
-        runs[run_id] = RunSummary(
-            run_id,
-            started_at=min(row["measured_at"] for row in rows),
-            hosts=len({row["host"] for row in rows}),
-            devices=len({row["device_id"] for row in rows}),
-            families=sorted({row["family"] for row in rows}),
-            tags=json.loads(rows[0]["tags"] or "{}"),
-        )
-    return sorted(runs.values(), key=lambda run: (run.started_at, run.run_id))
+    others = files.pop(None)
+    runs, damaged = {}, {}
+    for run_id, own in files.items():
+        assert run_id is not None
+        try:
+            runs[run_id] = _recorded_run(manifests.load(dataset, run_id), own)
+        except (UsageError, KeyError, TypeError, ValueError):
+            damaged[manifests.record_path(run_id, ".json")] = "it is not the record of a run"
+            others += own
+    if others:
+        index = read_through_cache(dataset, "_index", others, (*_INDEX_KEYS, "first"), lambda f: _index(dataset, f))
+        damaged |= index.damaged
+        for run in _indexed_runs(index.table, {file.path: file for file in others}):
+            runs[run.run_id] = replace(runs.get(run.run_id, run), other_files=run.other_files)
+    return Catalog(dataset, sorted(runs.values(), key=lambda run: (run.summary.started_at, run.run_id)), damaged)
 
 
-def _from_manifest(manifest: manifests.Manifest) -> RunSummary:
-    return RunSummary(
+def list_runs(dataset: Dataset) -> list[RunSummary]:
+    """Oldest first."""
+    return [run.summary for run in open_catalog(dataset).runs]
+
+
+def parse_pairs(text: object) -> dict[str, str]:
+    """Reads `tags` or `software`: a JSON object, or `key=value` with commas between."""
+    if not isinstance(text, str):
+        return {}
+    with contextlib.suppress(ValueError, TypeError):
+        return {str(key): str(value) for key, value in dict(json.loads(text)).items()}
+    return {key.strip(): value.strip() for key, _, value in (p.partition("=") for p in text.split(",") if "=" in p)}
+
+
+def _recorded_run(manifest: Manifest, files: Sequence[DataFile]) -> Run:
+    hosts = {device_id: device["host"] for device_id, device in manifest.devices.items()}
+    summary = RunSummary(
         manifest.run_id,
         started_at=datetime.fromisoformat(manifest.started_at),
-        hosts=len({device["host"] for device in manifest.devices.values()}),
-        devices=len(manifest.devices),
+        hosts=len(set(hosts.values())),
+        devices=len(hosts),
         families=[planned["family"]["name"] for planned in manifest.plan["families"]],
         preset=manifest.plan["preset"],
         tags=manifest.plan["tags"],
         finished=manifest.finished,
     )
+    return Run(summary, hosts, manifest, files)
+
+
+def _index(dataset: Dataset, files: Sequence[DataFile]) -> Reading:
+    """A row for each file, run, device and family, with the time of its first measurement."""
+    parts = []
+    for start in range(0, len(files) or 1, 2048):
+        reading = read_files(dataset, files[start : start + 2048], (*_INDEX_KEYS, "measured_at"))
+        table = reading.table.group_by(_INDEX_KEYS).aggregate([("measured_at", "min")])
+        table = table.select([*_INDEX_KEYS, "measured_at_min"]).rename_columns([*_INDEX_KEYS, "first"])
+        parts.append(replace(reading, table=table))
+    return joined(parts)
+
+
+def _indexed_runs(index: pa.Table, files: Mapping[str, DataFile]) -> list[Run]:
+    places: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for row in index.group_by(["run_id", "host", "device_id"]).aggregate([]).to_pylist():
+        places[row["run_id"]].append((row["device_id"], row["host"]))
+    wanted: list[Any] = [("first", "min"), (PATH, "distinct"), ("family", "distinct"), ("tags", "distinct")]
+    runs = []
+    for row in index.group_by("run_id").aggregate(wanted).to_pylist():
+        devices = sorted(places[row["run_id"]])
+        summary = RunSummary(
+            row["run_id"],
+            started_at=row["first_min"],
+            hosts=len({host for _, host in devices}),
+            devices=len(devices),
+            families=sorted(row["family_distinct"]),
+            tags={key: value for text in sorted(row["tags_distinct"]) for key, value in parse_pairs(text).items()},
+        )
+        runs.append(Run(summary, dict(devices), other_files=[files[path] for path in sorted(row["path_distinct"])]))
+    return runs

@@ -1,0 +1,81 @@
+"""The second reference: the same device on the same case, in earlier runs."""
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.audit.cases import BURN_IN, NATURAL_SPREADS
+from orchestrator.audit.measurements import DEVICE, WORK, has_rate
+from orchestrator.audit.peers import ENOUGH_TO_SHOW_A_SPREAD, centre_and_spread
+from orchestrator.audit.thresholds import Thresholds
+
+EVIDENCE = ("temperature_c", "power_w", "power_limit_w", "sm_clock_mhz", "pcie_generation", "pcie_width")
+VERSIONS = ("driver_version", "software")
+COLUMNS = (
+    *("run_id", "measured_at", "accelerator", "device_index", "status", "value", "attempt", "elapsed_s"),
+    *(*DEVICE, *WORK, *EVIDENCE, *VERSIONS),
+)
+
+_FLUKE_RATIO = 4  # the better of two earlier runs is not believed beyond this
+
+
+def past_levels(measured: pd.DataFrame, history: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
+    """For each measurement (its `place`) and earlier run, oldest first: the rate, and a `row` of the history."""
+
+    def keyed(rows: pd.DataFrame) -> pd.DataFrame:
+        keys = rows[["device_id", "accelerator", *WORK]]
+        # Another tool may number each host's devices from 0.
+        return keys.assign(host=rows.host.where(rows.device_id.isin(ambiguous), "")) if len(ambiguous) else keys
+
+    places = measured[DEVICE].drop_duplicates().device_id
+    ambiguous = places[places.duplicated()].unique()
+    keys = keyed(history).assign(case_name=history.case_name.mask(history.elapsed_s.notna(), BURN_IN))
+    ours = keyed(measured).drop_duplicates()
+    place = keys.merge(ours.assign(place=ours.index), how="left").place.to_numpy()
+    started = history.groupby("run_id").measured_at.min().sort_values(kind="stable")
+    run = started.index.get_indexer(history.run_id)
+    rows = history[["value", "attempt"]].assign(place=place, run=run, row=history.index)
+    rows = rows[has_rate(history) & rows.place.notna()].astype({"place": int})
+
+    ceiling = (thresholds.suspect_above_peak * measured.peak).mask(measured.on_cpu).to_numpy()
+    rows = rows[~(rows.value > ceiling[rows.place])].sort_values(["place", "run", "value"])
+    rows["value"] = (
+        rows.groupby(["place", "run", "attempt"])
+        .value.transform("median")
+        .where(rows.duplicated(["place", "run"], keep=False), rows.value)
+    )
+    rows = rows.loc[rows.groupby(["place", "run"]).value.idxmax()]
+    fleet = rows.groupby([measured.work.to_numpy()[rows.place], rows.run]).value
+    was_suspect = (fleet.transform("size") >= 3) & (
+        rows.value > thresholds.suspect_above_peers * fleet.transform("median")
+    )
+    return rows.loc[~was_suspect, ["place", "run", "value", "row"]].reset_index(drop=True)
+
+
+def with_past(measured: pd.DataFrame, levels: pd.DataFrame) -> pd.DataFrame:
+    """Adds `past_runs`, `past_rate` (and the `past_row` that has it), `proven_rate` and `past_spread`.
+
+    The past is the second best of the earlier runs: one lucky run does not set it, and slow runs do not lower it.
+    Of just two it is the better, but only a rate that two runs reached is `proven`.
+    """
+    ranked = levels.sort_values(["place", "value"], ascending=[True, False], kind="stable")
+    rank = ranked.groupby("place").cumcount()
+    best, second = (ranked[rank == n].set_index("place").reindex(measured.index) for n in (0, 1))
+    runs = levels.groupby("place").size().reindex(measured.index, fill_value=0)
+    chosen = best.mask((runs >= 3) | (best.value > _FLUKE_RATIO * second.value), second, axis=0)
+
+    change = np.log(measured.value / chosen.value).dropna()
+    work = measured.work[change.index]
+    fleet = centre_and_spread(change, work)[1].where(work.map(work.value_counts()) >= ENOUGH_TO_SHOW_A_SPREAD)
+    natural = measured.nature.map({name: between_runs for name, (_, between_runs) in NATURAL_SPREADS.items()})
+    spread = np.fmax(np.fmax(natural.astype(float), fleet.reindex(measured.index)), _own_spread(measured, levels))
+    return measured.assign(
+        past_runs=runs, past_rate=chosen.value, past_row=chosen.row, proven_rate=second.value, past_spread=spread
+    )
+
+
+def _own_spread(measured: pd.DataFrame, levels: pd.DataFrame) -> pd.Series:
+    """The usual step from one run to the next. A lasting drop is one step among several, and does not widen it."""
+    now = pd.DataFrame({"place": measured.index, "value": measured.value})
+    series = pd.concat([levels[["place", "value"]], now], ignore_index=True)
+    steps = np.log(series.value).groupby(series.place).diff().abs().groupby(series.place)
+    return steps.quantile(0.5, interpolation="lower").where(steps.count() >= 2).reindex(measured.index)

@@ -1,0 +1,65 @@
+"""Chooses the earlier runs that an audit reads, so that its cost does not grow with the dataset."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.results.runs import Run
+
+# The oldest runs of a device are always read, so that one which stays slow does not become its own normal.
+MIN_RUNS_PER_END, MAX_OLDEST, MAX_RECENT = 2, 3, 30
+FILE_BUDGET = 6000  # a few seconds of reading
+
+
+def earlier_runs(runs: Sequence[Run], current: Run, cases: Mapping[str, Sequence[str]]) -> list[Run]:
+    """For each device and case its oldest and its latest earlier runs, and for each host its previous run.
+
+    `runs` are oldest first, and `cases` has the current run's case names by family.
+    """
+    earlier = [run for run in runs[: runs.index(current)] if run.own_files or run.other_files]
+    affordable = FILE_BUDGET // max(len(current.own_files) + len(current.other_files), 1)
+    oldest = int(np.clip(affordable // 2, MIN_RUNS_PER_END, MAX_OLDEST))
+    recent = int(np.clip(affordable - oldest, MIN_RUNS_PER_END, MAX_RECENT))
+    devices = list(current.hosts)
+    names = [(family, name) for family, listed in cases.items() for name in listed]
+
+    needed: dict[str, set[str]] = {run.run_id: set() for run in earlier}  # the hosts to read of each
+    for order, quota in ((earlier, oldest), (earlier[::-1], recent)):
+        lacking = np.full((len(devices), len(names)), quota)
+        for run in order:
+            if not lacking.any():
+                break
+            useful = _coverage(run, devices, names) & (lacking > 0)
+            lacking -= useful
+            needed[run.run_id].update(run.hosts[devices[place]] for place in np.flatnonzero(useful.any(axis=1)))
+    unseen = set(current.hosts.values())
+    for run in reversed(earlier):
+        if met := unseen.intersection(run.hosts.values()):
+            needed[run.run_id].update(run.hosts.values())  # all, since a card may have moved to any of them
+            unseen -= met
+    return [_narrowed(run, needed[run.run_id]) for run in earlier if needed[run.run_id]]
+
+
+def _coverage(run: Run, devices: Sequence[str], names: Sequence[tuple[str, str]]) -> NDArray[np.bool_]:
+    """Whether the run set out to measure each case on each device."""
+    if not run.manifest:
+        families = np.array([family in run.summary.families for family, _ in names], dtype=bool)
+        return np.outer([device in run.hosts for device in devices], families).astype(bool)
+    worklists: Iterable[Mapping[str, Sequence[str]]] = (*run.manifest.worklists, {})
+    planned = np.array([[name in cases.get(family, ()) for family, name in names] for cases in worklists], dtype=bool)
+    stored = {file.host for file in run.own_files}
+    known = run.manifest.devices
+    return planned[[known[device]["worklist"] if run.hosts.get(device) in stored else -1 for device in devices]]
+
+
+def _narrowed(run: Run, hosts: set[str]) -> Run:
+    """A run that is read for one new card costs that host's files alone."""
+    if 2 * len(hosts) > run.summary.hosts:
+        return run
+    return replace(
+        run,
+        own_files=(),  # a part of a run is not worth caching
+        other_files=[file for file in (*run.own_files, *run.other_files) if file.host is None or file.host in hosts],
+    )
