@@ -1,4 +1,4 @@
-"""Reads a run and its history from the dataset, and audits it."""
+"""Reads a run and its history from the dataset, and audits or compares it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,15 +8,19 @@ import pandas as pd
 from pydantic import ValidationError
 
 from orchestrator.audit import measurements, past
+from orchestrator.audit.compare import Comparison, compare
 from orchestrator.audit.findings import Audit
 from orchestrator.audit.presence import Scope
 from orchestrator.audit.thresholds import Thresholds
 from orchestrator.audit.verdicts import Evidence, assess, judge
 from orchestrator.errors import UsageError
+from orchestrator.report.text import some_of
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.history import earlier_runs
 from orchestrator.results.read import missing_rows
 from orchestrator.results.runs import Catalog, Run, open_catalog
+
+MAX_RUNS_PER_TAG = 10  # the latest
 
 
 @dataclass(frozen=True)
@@ -67,3 +71,18 @@ def _gather(catalog: Catalog, run: Run, overrides: Mapping[str, Any]) -> tuple[E
             rows = pd.concat([rows, pd.DataFrame(missing)], ignore_index=True)
     earlier = catalog.read(earlier_runs(catalog.runs, run, cases), past.COLUMNS)
     return assess(rows, earlier.table.to_pandas(), thresholds), catalog.damaged | earlier.damaged | reading.damaged
+
+
+def compare_stored(dataset: Dataset, a: str, b: str) -> tuple[Comparison, dict[str, list[str]], dict[str, str]]:
+    """Of two runs or tags: the comparison, the run ids of each side, and the damaged files."""
+    catalog = open_catalog(dataset)
+    sides = {"a": catalog.select(a)[-MAX_RUNS_PER_TAG:], "b": catalog.select(b)[-MAX_RUNS_PER_TAG:]}
+    first, second = (catalog.read(runs, measurements.COLUMNS) for runs in sides.values())
+    comparison = compare(first.table.to_pandas(), second.table.to_pandas())
+    if not (comparison.cases or any(comparison.failing.values())):
+        has = [
+            f"{name} has {some_of(comparison.unmatched[side], 2) or 'no rate'}" for side, name in (("a", a), ("b", b))
+        ]
+        raise UsageError(f"the two share no model, case and family version: {'; '.join(has)}")
+    run_ids = {side: [run.run_id for run in runs] for side, runs in sides.items()}
+    return comparison, run_ids, catalog.damaged | first.damaged | second.damaged

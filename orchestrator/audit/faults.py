@@ -31,7 +31,7 @@ def status_findings(rows: pd.DataFrame) -> Found:
 
 def reading_findings(rows: pd.DataFrame, rated: pd.DataFrame) -> Found:
     for row in _first_of_each(rows[(rows.status == "ok") & ~has_rate(rows)]):
-        message = f"{_subject(row)} gave a rate of {row['value']:g}, which no working device does: run it again, and look for errors in its log."
+        message = f"{_subject(row)} gave a rate of {row['value']:g}, which no working device does: see the run's log."
         yield _finding(row, "invalid", message, "fail")
     for row in _first_of_each(rated[rated.suspect]):
         reference, what = (row["peak"], "its peak") if row["above_peak"] else (row["usual"], "its peers' rate")

@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from orchestrator.cli import hardware, run, stored
+from orchestrator.cli import hardware, judging, run, stored
 from orchestrator.errors import UsageError
 
 app = typer.Typer(
@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run.run, hardware.devices, hardware.peaks, stored.runs):
+for command in (
+    run.run,
+    hardware.devices,
+    hardware.peaks,
+    stored.runs,
+    judging.audit,
+    judging.compare,
+    stored.query,
+    judging.report,
+):
     app.command()(command)
 
 

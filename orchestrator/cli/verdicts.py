@@ -9,7 +9,7 @@ from orchestrator.audit.findings import Audit
 from orchestrator.cli.options import Format
 from orchestrator.cli.output import print_damage, print_json, print_records
 from orchestrator.report.summary import print_summary
-from orchestrator.report.text import new_console
+from orchestrator.report.text import new_console, plain
 
 
 def print_audit(audit: Audit, rows: pd.DataFrame, output: Format, everything: bool = False) -> None:
@@ -27,3 +27,12 @@ def print_audit(audit: Audit, rows: pd.DataFrame, output: Format, everything: bo
         ]
         print_records(records, ("run_id", "host", "accelerator", "device_id", "verdict", "findings"), output)
     return print_damage(audit.damaged_files)
+
+
+def print_hosts(hosts: list[str], output: Format) -> None:
+    if output is Format.json:
+        print_json(hosts)
+    elif output is Format.csv:
+        print_records([{"host": host} for host in hosts], ["host"], output)
+    else:
+        sys.stdout.writelines(f"{plain(host).plain}\n" for host in hosts)

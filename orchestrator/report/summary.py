@@ -102,7 +102,8 @@ def _print_rates(console: Console, measured: pd.DataFrame) -> None:
         table = text.new_table(
             headers, [line[: len(headers)] for line in lines], right=("median", "rate", *headers[4:])
         )
-        console.print(Padding(table, (0, 0, 1, 2), expand=False))
+        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+        console.print()
     if len(models) > MAX_MODELS:
         console.print(text.plain(f"`report` has the rates of {text.count(len(models) - MAX_MODELS, 'more model')}.\n"))
 

@@ -65,6 +65,15 @@ class Catalog:
             raise UsageError(f"{location} has no run {run_id!r}: `runs` lists what it has")
         return self.runs[-1]
 
+    def select(self, name: str) -> list[Run]:
+        """The run of that id, or the runs that have a tag: KEY=VALUE, or its value alone."""
+        if name == "latest" or not self.runs or any(run.run_id == name for run in self.runs):
+            return [self.find(name)]
+        tags = [(run, tag) for run in self.runs for tag in (run.summary.tags or {}).items()]
+        if tagged := {run.run_id: run for run, (key, value) in tags if name in (f"{key}={value}", value)}:
+            return list(tagged.values())
+        raise UsageError(f"{self.dataset.location} has no run or tag {name!r}: `runs` lists what it has")
+
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Reading:
         """The rows of these runs. `columns` must include run_id."""
         import pyarrow.compute as pc

@@ -1,0 +1,139 @@
+"""What changed between two sets of rows, and whether the noise lets one tell."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.audit.cases import NATURAL_SPREADS
+from orchestrator.audit.causes import versions
+from orchestrator.audit.measurements import DEVICE, WORK, has_rate, in_order, measurements, rated_rows, with_columns
+from orchestrator.audit.slowness import records
+from orchestrator.audit.speed import CLEAR_DEVIATIONS, FALSE_ALARMS_PER_AUDIT
+from orchestrator.audit.thresholds import Thresholds
+
+CASE = ["accelerator", *WORK]
+SMALLEST_CHANGE = 0.01
+SAME_WITHIN = 0.03  # a wider margin than this could hide a change that matters
+DEVICES_DIFFER_BY = 0.017  # healthy GPUs of one model, as seen on 392 V100s
+
+
+@dataclass(frozen=True)
+class Comparison:
+    cases: list[dict[str, Any]]  # the largest loss first
+    devices: list[dict[str, Any]]  # those on both sides, each with its most changed case
+    software: list[dict[str, Any]]  # what differs
+    failing: dict[str, list[str]]  # by side: devices with a wrong result, a crash, a hang or no valid rate
+    unmatched: dict[str, list[str]]  # by side: cases that the other lacks
+
+
+def compare(a: pd.DataFrame, b: pd.DataFrame) -> Comparison:
+    """Each side may have rows of several runs. `change` is B over A, less one."""
+    rows = {name: with_columns(side) for name, side in (("a", a), ("b", b))}
+    sides = {name: _levels(side) for name, side in rows.items()}
+    keys = [*CASE, "device_id"]
+    if any(side.duplicated(keys).any() for side in sides.values()):  # another tool may number each host's from 0
+        keys.append("host")
+    pairs = sides["a"].merge(sides["b"], on=keys, suffixes=("_a", ""))
+    pairs = pairs.assign(ratio=pairs.level - pairs.level_a, error=np.hypot(pairs.error, pairs.error_a))
+
+    groups = {name: dict(iter(side.groupby(CASE))) for name, side in (*sides.items(), ("pairs", pairs))}
+    shared = groups["a"].keys() & groups["b"].keys()
+    cases = [_case(key, groups["a"][key], groups["b"][key], groups["pairs"].get(key)) for key in sorted(shared)]
+    return Comparison(
+        cases=sorted(cases, key=lambda case: (case["result"] != "slower", case["result"] != "faster", case["change"])),
+        devices=_devices(pairs),
+        software=_software(rows["a"], rows["b"]),
+        failing={name: _failing(side) for name, side in rows.items()},
+        unmatched={name: [" ".join(key[:3]) for key in sorted(groups[name].keys() - shared)] for name in sides},
+    )
+
+
+def _levels(rows: pd.DataFrame) -> pd.DataFrame:
+    """For each device and case the logarithm of its rate, the median over the runs, with its error."""
+    runs = [run for _, run in rows.groupby("run_id")] or [rows]
+    measured = pd.concat([measurements(rated_rows(in_order(run), Thresholds())) for run in runs], ignore_index=True)
+    spreads = pd.DataFrame(NATURAL_SPREADS, index=["between_hosts", "between_runs"]).T
+    measured = measured.join(spreads, on="nature").assign(level=np.log(measured.value))
+    levels = measured.groupby([*CASE, *DEVICE], as_index=False).agg(
+        **{name: (name, "median") for name in ("level", "error", "between_hosts", "between_runs", "device_index")},
+        scatter=("level", "std"),
+        runs=("level", "size"),
+        unit=("unit", "first"),
+    )
+    return levels.assign(error=levels[["error", "between_runs", "scatter"]].max(axis=1) / np.sqrt(levels.runs))
+
+
+def _case(key: tuple, a: pd.DataFrame, b: pd.DataFrame, pairs: pd.DataFrame | None) -> dict[str, Any]:
+    if pairs is not None and 2 * len(pairs) >= min(len(a), len(b)):
+        basis, counts = "device", (len(pairs), len(pairs))
+        level, ratio = pairs.level_a.median(), pairs.ratio.median()
+        error = _error_of_median(pairs.ratio, pairs.error.median())
+    else:
+        basis, counts = "model", (len(a), len(b))
+        level, ratio = a.level.median(), b.level.median() - a.level.median()
+        floors = [max(s.error.median(), s.between_hosts.median(), DEVICES_DIFFER_BY * (len(s) < 4)) for s in (a, b)]
+        error = np.hypot(_error_of_median(a.level, floors[0]), _error_of_median(b.level, floors[1]))
+    margin = CLEAR_DEVIATIONS * error
+    return dict(zip(CASE[:3], key[:3], strict=True)) | {
+        "by": basis,
+        "devices_a": counts[0],
+        "devices_b": counts[1],
+        "a": float(np.exp(level)),
+        "b": float(np.exp(level + ratio)),
+        "unit": None if pd.isna(b.unit.iloc[0]) else b.unit.iloc[0],
+        "change": float(np.expm1(ratio)),
+        "margin": float(margin),
+        "result": _result(ratio, margin),
+    }
+
+
+def _error_of_median(values: pd.Series, least_spread: float) -> float:
+    spread = max(1.4826 * (values - values.median()).abs().median(), least_spread)
+    return float(spread * (1.25 if len(values) > 2 else 1) / np.sqrt(len(values)))
+
+
+def _result(ratio: float, margin: float) -> str:
+    if abs(ratio) > max(margin, SMALLEST_CHANGE):
+        return "faster" if ratio > 0 else "slower"
+    return "same" if margin <= SAME_WITHIN else "cannot tell"
+
+
+def _devices(pairs: pd.DataFrame) -> list[dict[str, Any]]:
+    needed = max(CLEAR_DEVIATIONS, NormalDist().inv_cdf(1 - FALSE_ALARMS_PER_AUDIT / max(len(pairs), 1)))
+    by_case = [pairs[name] for name in CASE]
+    deviation = (pairs.ratio - pairs.ratio.groupby(by_case).transform("median")).abs().groupby(by_case)
+    fleet = (1.4826 * deviation.transform("median")).where(deviation.transform("size") >= 8)
+    pairs = pairs.assign(margin=needed * np.fmax(pairs.error, fleet))
+    clearest = pairs.loc[(pairs.ratio.abs() / pairs.margin).groupby([pairs.host, pairs.device_id]).idxmax()]
+    return [
+        {name: row[name] for name in (*DEVICE, "accelerator", "family", "case_name")}
+        | {"a": float(np.exp(row["level_a"])), "b": float(np.exp(row["level"]))}
+        | {
+            "change": float(np.expm1(row["ratio"])),
+            "margin": row["margin"],
+            "result": _result(row["ratio"], row["margin"]),
+        }
+        for row in records(clearest.sort_values("ratio", kind="stable"))
+    ]
+
+
+def _software(a: pd.DataFrame, b: pd.DataFrame) -> list[dict[str, Any]]:
+    found: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for side, rows in enumerate((a, b)):
+        for row in records(rows[["driver_version", "firmware_version", "software"]].drop_duplicates()):
+            for name, version in versions(row).items():
+                found[name][side].add(version)
+    return [
+        {"name": name, "a": sorted(before), "b": sorted(after)}
+        for name, (before, after) in sorted(found.items())
+        if before and after and before != after
+    ]
+
+
+def _failing(rows: pd.DataFrame) -> list[str]:
+    failed = rows[rows.status.isin(["wrong", "error", "timeout"]) | ((rows.status == "ok") & ~has_rate(rows))]
+    return sorted(set(failed.host + " " + failed.device_id))

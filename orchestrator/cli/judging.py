@@ -1,0 +1,96 @@
+"""The commands that judge stored runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from orchestrator.cli.options import Config, Format, FormatOption, Results
+from orchestrator.cli.output import print_damage, print_json, print_records
+from orchestrator.errors import UsageError
+
+RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="By default the latest.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="audit.KEY=VALUE", help="Change a threshold.")]
+
+
+def audit(
+    run_id: RunOption = None,
+    strict: Annotated[bool, Option("--strict", help="Treat a warning as a failure.")] = False,
+    drain: Annotated[bool, Option("--drain", help="Print only the hosts to drain, one a line.")] = False,
+    everything: Annotated[bool, Option("--all", help="List every device and finding.")] = False,
+    config: Config = None,
+    overrides: Overrides = None,
+    results: Results = "results",
+    output: FormatOption = Format.table,
+) -> None:
+    """Give a verdict for each device of a run, the worst first."""
+    thresholds = _given_thresholds(config, overrides)
+
+    from orchestrator.cli.verdicts import print_audit, print_hosts
+    from orchestrator.results.dataset import Dataset
+    from orchestrator.review import review_run
+
+    review = review_run(Dataset(results), run_id, thresholds)
+    if drain:
+        print_hosts(review.audit.hosts_to_drain(strict), output)
+        print_damage(review.audit.damaged_files)
+    else:
+        print_audit(review.audit, review.evidence.rows, output, everything)
+    sys.exit(review.audit.exit_status(strict))
+
+
+def compare(
+    a: Annotated[str, Argument(metavar="A", help="A run's id, `latest`, or a tag as KEY=VALUE.")],
+    b: Annotated[str, Argument(metavar="B", help="The same; changes are B against A.")],
+    results: Results = "results",
+    output: FormatOption = Format.table,
+) -> None:
+    """Show what changed between two runs, or two tags."""
+    from orchestrator.report.changes import print_comparison
+    from orchestrator.report.text import new_console
+    from orchestrator.results.dataset import Dataset
+    from orchestrator.review import compare_stored
+
+    comparison, run_ids, damaged = compare_stored(Dataset(results), a, b)
+    if output is Format.json:
+        print_json({"runs": run_ids, **vars(comparison), "damaged_files": damaged})
+    elif output is Format.csv:
+        print_records(comparison.cases, list(comparison.cases[0]) if comparison.cases else [], output)
+    else:
+        print_comparison(new_console(sys.stdout), comparison, run_ids)
+    print_damage(damaged)
+    sys.exit(3 if damaged else 0)
+
+
+def report(
+    path: Annotated[Path, Option("--output", metavar="FILE", help="An .html page, or a .png of the GEMM sweep.")],
+    run_id: RunOption = None,
+    config: Config = None,
+    overrides: Overrides = None,
+    results: Results = "results",
+) -> None:
+    """Write a run's verdicts and plots as one page that needs no network."""
+    if path.suffix.lower() not in (".html", ".htm", ".png"):
+        raise UsageError(f"--output must end in .html or .png, which {path} does not")
+    thresholds = _given_thresholds(config, overrides)
+
+    from orchestrator.report.page import write_report
+    from orchestrator.results.dataset import Dataset
+    from orchestrator.review import review_run
+
+    review = review_run(Dataset(results), run_id, thresholds)
+    write_report(path.expanduser(), review.audit, review.evidence, review.run.summary)
+    print(f"Wrote {path}")
+    print_damage(review.audit.damaged_files)
+    sys.exit(3 if review.audit.damaged_files else 0)
+
+
+def _given_thresholds(config: Path | None, overrides: list[str] | None) -> dict[str, Any]:
+    if not (config or overrides):
+        return {}
+    from orchestrator.plan.build import build_plan
+
+    if stray := [override for override in overrides or () if not override.strip().lower().startswith("audit.")]:
+        raise UsageError(f"only thresholds can be set here, as in audit.fail_below=0.15, not {stray[0]!r}")
+    return build_plan(preset="quick", config=config, overrides=overrides or ()).audit.model_dump(exclude_unset=True)

@@ -1,0 +1,92 @@
+"""Writes the report: one HTML page with everything in it, or a picture of the GEMM sweep."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from orchestrator.audit.findings import Audit
+from orchestrator.audit.measurements import DEVICE
+from orchestrator.audit.verdicts import Evidence
+from orchestrator.errors import UsageError
+from orchestrator.report import plots, tables, text
+from orchestrator.report.summary import coverage_line, headline_rates, label
+from orchestrator.results.runs import RunSummary
+
+MAX_FINDINGS, MAX_MESSAGE_LENGTH = 4, 500  # of a device, where more than MAX_IN_FULL are flagged
+MAX_IN_FULL = 500
+
+
+def write_report(path: Path, audit: Audit, evidence: Evidence, run: RunSummary) -> None:
+    with plots.style():
+        if path.suffix.lower() != ".png":
+            content = _page(audit, evidence, run).encode(errors="replace")
+        elif figure := plots.sweep(audit.measurements):
+            content = plots.rendered(figure, "png")
+        else:
+            raise UsageError(f"run {run.run_id} has no GEMM rate with a size to draw: ask for an .html report instead")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _page(audit: Audit, evidence: Evidence, run: RunSummary) -> str:
+    measured = audit.measurements
+    headlines = headline_rates(measured)
+    flagged = [device for device in audit.devices if device.verdict != "pass"]
+    labels = {(d.host, d.device_id): label(d) for d in flagged if d.verdict != "untested"}
+    in_burn_in = {(d.host, d.device_id) for d in flagged if any(f.family == "integrity" for f in d.findings)}
+    views, hosts = tables.heat_map(audit)
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template("report.html").render(
+        run=run,
+        audit=audit,
+        flagged=flagged,
+        most_findings=MAX_FINDINGS if len(flagged) > MAX_IN_FULL else None,
+        longest_message=MAX_MESSAGE_LENGTH if len(flagged) > MAX_IN_FULL else 5000,
+        label=label,
+        count=text.count,
+        coverage=coverage_line(audit),
+        views=views,
+        hosts=hosts,
+        steps=tables.STEPS,
+        spread=_image(plots.spread(measured, headlines)),
+        side_by_side=tables.side_by_side(headlines),
+        sweep=_image(plots.sweep(measured)),
+        ladder=tables.kernel_ladder(measured),
+        float8=tables.float8_speedups(measured),
+        training=tables.training(measured),
+        burn_in=_image(plots.burn_in(evidence.rated, {key: labels[key] for key in labels if key in in_burn_in})),
+        history=_image(plots.histories(_histories(audit, evidence))),
+        cases=tables.all_cases(measured),
+    )
+
+
+def _image(figure: Figure | None) -> str | None:
+    return figure and f"data:image/svg+xml;base64,{base64.b64encode(plots.rendered(figure, 'svg')).decode()}"
+
+
+def _histories(audit: Audit, evidence: Evidence) -> list[tuple[str, str, pd.Series, float]]:
+    """For the worst devices, the case of the first finding that has a past."""
+    known = evidence.graded[evidence.graded.past_runs > 0]
+    places = known.groupby(DEVICE).indices
+    series = []
+    for device in audit.devices:
+        if device.verdict in ("fail", "warn") and (device.host, device.device_id) in places:
+            own = known.iloc[places[device.host, device.device_id]]
+            named = own[own.case_name.isin([finding.case_name for finding in device.findings])]
+            row = (named if len(named) else own).sort_values(["grade", "shortfall"], ascending=False).iloc[0]
+            earlier = evidence.past_levels[evidence.past_levels.place == row.name]
+            times = [*evidence.history.measured_at[earlier.row], row.measured_at]
+            title = f"{label(device)[:48]}\n{f'{row.family} {row.case_name}'[:48]}"
+            series.append((title, row.unit, pd.Series([*earlier.value, row.value], index=times), row.peer_rate))
+        if len(series) == plots.MAX_PANELS:
+            break
+    return series

@@ -1,0 +1,160 @@
+"""The report's heat map and its tables of bars, as plain data for the template."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from orchestrator.audit.findings import Audit
+from orchestrator.audit.measurements import DEVICE
+from orchestrator.report import text
+from orchestrator.report.summary import label
+
+MAX_BARS = 60
+# The heat map's colours change at these distances from the reference.
+STEPS = (-0.20, -0.10, -0.05, -0.02, 0.02)
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    length: float  # of the longest's
+    figure: str
+    remark: str = ""
+    is_baseline: bool = False
+
+
+def heat_map(audit: Audit) -> tuple[list[str], dict[str, list[dict[str, Any]]]]:
+    """The views (all families, then each), and for each host its devices with their standing in each view.
+
+    A standing is the worst shortfall that was found, or else the median distance from the best reference.
+    """
+    measured = audit.measurements
+    reference = measured.peer_rate.fillna(measured.past_rate).fillna(measured.model_rate)
+    measured = measured.assign(distance=measured.value / reference - 1)
+
+    def standing(rows: pd.DataFrame) -> pd.Series:
+        devices = rows.groupby(DEVICE)
+        return (-devices.shortfall.max()).fillna(devices.distance.median()).round(3).dropna()
+
+    views = {"all families": standing(measured).to_dict()}
+    views |= {family: standing(rows).to_dict() for family, rows in measured.groupby("family")}
+    hosts = defaultdict(list)
+    for number, device in sorted(
+        enumerate(audit.devices), key=lambda d: (_naturally(d[1].host), d[1].device_index or 0)
+    ):
+        values = [view.get((device.host, device.device_id)) for view in views.values()]
+        shade = "none" if values[0] is None else sum(values[0] > step for step in STEPS)
+        hosts[device.host].append(
+            {"number": number, "device": device, "label": label(device), "values": values, "shade": shade}
+        )
+    return list(views), dict(hosts)
+
+
+def side_by_side(headlines: pd.DataFrame) -> dict[str, list[Bar]]:
+    """For each kind of work, the median of each model on its best case."""
+    if headlines.accelerator[headlines.accelerator != ""].nunique() < 2:
+        return {}
+    works = headlines.assign(kind=headlines["dtype"].fillna("") + " " + headlines.timing.fillna(""))
+    works["kind"] = (works.family + " " + works.kind.where(works.family == "gemm", "")).str.strip()
+    return {
+        f"{kind} ({unit})": [
+            Bar(
+                w.accelerator,
+                w.median / group["median"].max(),
+                text.rate(w.median),
+                _of_peak(w.share, w.on_cpu, w.case_name),
+            )
+            for w in group.sort_values("median", ascending=False).itertuples()
+        ]
+        for (kind, unit), group in works[works.accelerator != ""].groupby(["kind", "unit"], sort=False)
+    }
+
+
+def kernel_ladder(measured: pd.DataFrame) -> dict[str, list[Bar]]:
+    cases = _by_case(measured[measured.family == "kernels"])
+    # A variant's baseline names the group that it belongs to: one shape, dtype and input pattern.
+    cases["group"] = cases.baseline_case.fillna(cases.case_name)
+    return {
+        f"{model}: {name}": [
+            Bar(
+                c.implementation if isinstance(c.implementation, str) else c.case_name,
+                c.rate / group.rate.max(),
+                f"{text.rate(c.rate)} {c.unit}",
+                f"{c.speedup:.2f}× the library" if c.speedup > 0 else "",
+                is_baseline=c.case_name == name,
+            )
+            for c in group.sort_values("rate").itertuples()
+        ]
+        for (model, name), group in cases.groupby(["accelerator", "group"], sort=False)
+    }
+
+
+def float8_speedups(measured: pd.DataFrame) -> dict[str, list[Bar]]:
+    cases = _by_case(measured[(measured.family == "float8") & measured.speedup.notna()])
+    return {
+        model: [
+            Bar(
+                c.case_name,
+                c.speedup / max(group.speedup.max(), 1),
+                f"{c.speedup:.2f}×",
+                f"{text.rate(c.rate)} {c.unit}",
+                c.speedup < 1,
+            )
+            for c in group.head(MAX_BARS).itertuples()
+        ]
+        for model, group in cases.groupby("accelerator")
+    }
+
+
+def training(measured: pd.DataFrame) -> dict[str, list[Bar]]:
+    cases = _by_case(measured[measured.family.str.startswith("train")])
+    return {
+        model: [
+            Bar(
+                f"{c.family} {c.case_name}",
+                c.share / group.share.max() if c.share > 0 else 0,
+                f"{text.share(c.share, c.on_cpu)} MFU" if c.share > 0 else "peak unknown",
+                f"{text.rate(c.rate)} {c.unit}",
+            )
+            for c in group.head(MAX_BARS).itertuples()
+        ]
+        for model, group in cases.groupby("accelerator")
+    }
+
+
+def all_cases(measured: pd.DataFrame) -> list[tuple[str, ...]]:
+    return [
+        (
+            *(c.accelerator, c.family, c.case_name, f"{c.devices:,}"),
+            *(text.rate(rate) for rate in (c.lowest, c.rate, c.highest)),
+            c.unit if isinstance(c.unit, str) else "",
+            text.share(c.share, c.on_cpu),
+        )
+        for c in _by_case(measured).sort_values("accelerator", kind="stable").itertuples()
+    ]
+
+
+def _by_case(measured: pd.DataFrame) -> pd.DataFrame:
+    cases = measured.groupby(["accelerator", "family", "case_name"], as_index=False).agg(
+        **{name: (name, "first") for name in ("unit", "implementation", "baseline_case", "on_cpu")},
+        rate=("value", "median"),
+        lowest=("value", "min"),
+        highest=("value", "max"),
+        devices=("value", "size"),
+        share=("share_of_peak", "median"),
+        speedup=("speedup", "median"),
+        began=("measured_at", "min"),
+    )
+    return cases.sort_values("began", kind="stable")
+
+
+def _of_peak(share: float, is_estimate: bool, case_name: str) -> str:
+    return f"{text.share(share, is_estimate)} of peak" if share > 0 else case_name
+
+
+def _naturally(name: str) -> list[object]:
+    """gpu-9 before gpu-10."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))]
