@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.hosts import WHOLE_HOST, Host
+from orchestrator.fleet.pairs import measure_pairs, takes_a_pair
 from orchestrator.fleet.reserve import reserve
 from orchestrator.fleet.schedule import Scheduler
 from orchestrator.fleet.survey import survey
@@ -61,7 +62,9 @@ def measure_fleet(
             recorder.add(host.name, found, INVENTORY_FAMILY, None, _stand_in_case(found), outcome)
 
         scheduler = Scheduler(options, env, plan.limits, recorder, progress, interrupts)
-        scheduler.measure(work)
+        scheduler.measure(select(work, lambda found, _, case: bool(found.problem) or not takes_a_pair(case)))
+        measure_pairs(work, everything, scheduler, recorder, progress)
+        _retest(run_id, dataset, everything, scheduler, progress)
 
     with interrupts.held():
         gone = "the device was not in the cluster when the run was resumed: bring it back, then resume again"
@@ -70,6 +73,22 @@ def measure_fleet(
         recorder.store_older_than(0)
         manifest.finished = True
         manifests.save(dataset, manifest)
+
+
+def _retest(
+    run_id: str, dataset: Dataset, everything: Sequence[Assignment], scheduler: Scheduler, progress: ProgressRelay
+) -> None:
+    """Measures the slow cases once more, so that one bad moment does not drain a node."""
+    from orchestrator import review  # pandas is slow to import, and would hold up the first case
+
+    suspects = review.suspects(dataset, run_id)
+    again = select(
+        everything, lambda f, family, case: not f.problem and (f.device.device_id, family, case.name) in suspects
+    )
+    if cases := sum(map(len, again)):
+        progress.note(f"Measuring {text.count(cases, 'slow case')} once more")
+        progress.expect(cases)
+        scheduler.measure(again)
 
 
 def record_intent(manifest: Manifest, hosts: Sequence[Host], assignments: Sequence[Assignment]) -> None:

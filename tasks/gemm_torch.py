@@ -23,14 +23,14 @@ def workload(dtype: str, shape: tuple[int, int, int], device: Device) -> Workloa
         raise Unsupported(f"{dtype} needs M above 16, and N and K that are multiples of 16")
     torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
     torch.manual_seed(0)
-    input_type, output_type = _element_types(dtype, device)
+    input_type, output_type = element_types(dtype, device)
     moved_bytes = (m + n) * k * input_type.itemsize + m * n * output_type.itemsize
     copies = copies_beyond_cache(moved_bytes, device)
     poison = torch.iinfo(output_type).min if dtype == "int8" else math.nan
     operands = [
         (
-            _random_normal((m, k), input_type, device),
-            _random_normal((n, k), input_type, device).T,
+            random_normal((m, k), input_type, device),
+            random_normal((n, k), input_type, device).T,
             torch.full((m, n), poison, dtype=output_type, device=device.torch_device),
         )
         for _ in range(copies)
@@ -76,7 +76,7 @@ def check_product(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, dtype: str)
     compare(actual, expected, product_tolerance(dtype, a.shape[1], expected), rows, columns)
 
 
-def _element_types(dtype: str, device: Device) -> tuple[torch.dtype, torch.dtype]:
+def element_types(dtype: str, device: Device) -> tuple[torch.dtype, torch.dtype]:
     if dtype == "fp8":
         return torch.float8_e4m3fnuz if device.arch == "gfx942" else torch.float8_e4m3fn, torch.bfloat16
     if dtype == "int8":
@@ -85,7 +85,7 @@ def _element_types(dtype: str, device: Device) -> tuple[torch.dtype, torch.dtype
     return same, same
 
 
-def _random_normal(shape: tuple[int, int], dtype: torch.dtype, device: Device) -> torch.Tensor:
+def random_normal(shape: tuple[int, int], dtype: torch.dtype, device: Device) -> torch.Tensor:
     if dtype.itemsize > 1:
         return torch.randn(shape, dtype=dtype, device=device.torch_device)
     values = torch.randn(shape, dtype=torch.bfloat16, device=device.torch_device)

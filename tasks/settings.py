@@ -66,6 +66,12 @@ def _whole_number(given: Any) -> Any:
     return float(given) if is_scientific else given
 
 
+def _in_seconds(given: Any) -> Any:
+    if isinstance(given, str) and (match := re.fullmatch(r"(\d+\.?\d*)\s*(s|m|min|h)", given.strip().lower())):
+        return float(match[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600}[match[2]]
+    return given
+
+
 def _as_list(given: Any) -> Any:
     if isinstance(given, str):
         if re.fullmatch(r"\d{1,2},\d{3}", given.strip()):
@@ -91,7 +97,7 @@ def _as_triple(given: Any) -> Any:
 Whole = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[Whole, Field(ge=1, le=1_000_000)]
 Dimension = Annotated[Whole, Field(ge=1, le=MAX_DIMENSION)]
-Seconds = Annotated[float, Field(ge=0, le=7 * 86_400)]
+Seconds = Annotated[float, Field(ge=0, le=7 * 86_400), BeforeValidator(_in_seconds)]
 Positive = Annotated[float, Field(gt=0)]
 Dtype = Annotated[str, dtype_in(*DTYPES)]
 Shape = Annotated[tuple[Dimension, Dimension, Dimension], BeforeValidator(_as_triple)]  # M, N, K

@@ -6,9 +6,9 @@ from typing import Literal
 
 Kind = Literal["cuda", "rocm", "tpu", "cpu"]
 Unit = Literal["TFLOP/s", "GB/s", "tokens/s"]
-Layout = Literal["parallel", "turns", "node"]
+Layout = Literal["parallel", "turns", "node", "ranks", "pair"]
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
 class Unsupported(Exception):
@@ -98,7 +98,9 @@ class Case:
     skip: str | None = None  # why it does not apply, where that is known without touching the device
     # parallel: a process per device, all at once. turns: one device at a time. node: one process drives all the
     # node's devices of one model, each of which gets the row, so the workload states the work of one device.
+    # ranks: a process for each of those, with torch.distributed's variables set. pair: the same over two nodes.
     layout: Layout = "parallel"
+    timeout_s: float | None = None  # where it needs a limit of its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -127,6 +127,9 @@ class Host(Namespace):
         cli.env, cli.prefix = dict(self.env), self.enter(cli.folder)
         return cli
 
+    def slow_link(self, rate):
+        self.run(f"tc qdisc replace dev eth0 root tbf rate {rate} burst 64kb latency 400ms")
+
     def unplug(self):
         self._network.switch.run(f"ip link set {self.port} down")
 

@@ -16,7 +16,10 @@ LATEST = "latest"
 
 
 def run(
-    preset: Annotated[str | None, Option(metavar="NAME", help="quick, standard (the default) or full.")] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="quick, standard (the default), full or burn-in.")
+    ] = None,
+    duration: Annotated[str | None, Option(metavar="TIME", help="Of a burn-in, such as 90s, 10m or 2h.")] = None,
     families: Annotated[
         list[str] | None, Option("--family", metavar="NAME", help="Only these families; or a .py file of your own.")
     ] = None,
@@ -39,13 +42,13 @@ def run(
     """Measure every device, store the rows, and audit them."""
     from orchestrator.plan.build import build_plan
 
-    if resume and any((preset, families, overrides, config, hosts, accelerators, tags)):
+    if resume and any((preset, duration, families, overrides, config, hosts, accelerators, tags)):
         raise UsageError("--resume uses the run's stored plan: leave out the options that would change it")
     plan = build_plan(
         preset=preset,
         config=config,
         families=families or (),
-        overrides=overrides or (),
+        overrides=[*(overrides or ()), *([f"integrity.burn_in_s={duration}"] if duration else ())],
         hosts=hosts or (),
         accelerators=accelerators or (),
         tags=tags or (),

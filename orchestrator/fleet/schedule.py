@@ -89,7 +89,7 @@ class Scheduler:
             for number in [number for number, task in self._tasks.items() if task.reference in ended]:
                 self._finish(number)
             if time.monotonic() - nodes_polled_at >= NODE_POLL_S:
-                self._abandon_lost_hosts()
+                self._abandon_hopeless_tasks()
                 self._recorder.store_older_than(min(3 + len(self._queues) / 2, MAX_UNSTORED_S))
                 self._progress.tick(len(self._tasks))
                 nodes_polled_at = time.monotonic()
@@ -136,7 +136,7 @@ class Scheduler:
             self._stuck |= report.stuck
         self._close(number, reason)
 
-    def _abandon_lost_hosts(self) -> None:
+    def _abandon_hopeless_tasks(self) -> None:
         """Ray itself takes minutes to fail a task whose node has lost its power."""
         living = living_node_ids()
         self._read_mail()  # so that a delay of our own is not taken for a host's silence
@@ -146,6 +146,10 @@ class Scheduler:
                 ray.cancel(task.reference, force=True)
                 self._lost[host.name] = "the host was lost during the run: bring it back, then run with --resume"
                 self._close(number, self._lost[host.name])
+            elif task.ledger.is_in_vain():
+                ray.cancel(task.reference, force=True)
+                task.ledger.settle_rest(not_ok("error", "its partner could not take part"))
+                self._close(number, "")
 
     def _close(self, number: int, reason: str) -> None:
         ledger = self._tasks.pop(number).ledger

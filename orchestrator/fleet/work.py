@@ -1,13 +1,13 @@
 """Which cases each host has to run, and the bookkeeping by which each of them ends as exactly one row."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from orchestrator.fleet.hosts import Host
 from orchestrator.hardware.found import Found
 from orchestrator.plan.model import Limits, Plan, PlannedFamily
 from orchestrator.results.recorder import Recorder
-from orchestrator.worker.jobs import NodeJob, Outcome, Result, Ticket, not_ok
+from orchestrator.worker.jobs import NodeJob, Outcome, Rendezvous, Result, Ticket, not_ok
 from tasks.spec import Case, Sustained
 
 
@@ -18,7 +18,9 @@ class Assignment:
     host: Host
     family: PlannedFamily
     cases: Mapping[str, list[Case]]  # by device id
-    env: Mapping[str, str | None] = field(default_factory=dict)
+    rendezvous: Rendezvous | None = None
+    hold_in: list[Result] | None = None  # takes the results, where it is not yet known what rows they should become
+    is_in_vain: Callable[[], bool] = lambda: False  # asked while it runs
 
     def __len__(self) -> int:
         return sum(map(len, self.cases.values()))
@@ -59,7 +61,7 @@ class Ledger:
     """The cases of an assignment that have no row yet."""
 
     def __init__(self, assignment: Assignment, recorder: Recorder) -> None:
-        self.host = assignment.host
+        self.host, self.is_in_vain = assignment.host, assignment.is_in_vain
         self._assignment, self._recorder = assignment, recorder
         self._family, self._version = assignment.family.family.name, assignment.family.family.version
         self._devices = {found.device.device_id: found for found in self.host.devices}
@@ -67,7 +69,11 @@ class Ledger:
 
     def settle(self, result: Result) -> None:
         """A result arrives twice, by mail and in the task's report; the second time it is ignored."""
-        if case := self._open[result.device_id].pop(result.case_name, None):
+        if not (case := self._open.get(result.device_id, {}).pop(result.case_name, None)):
+            return
+        if self._assignment.hold_in is not None:
+            self._assignment.hold_in.append(result)
+        else:
             found = self._devices[result.device_id]
             self._recorder.add(self.host.name, found, self._family, self._version, case, result.outcome)
 
@@ -88,7 +94,7 @@ class Ledger:
 
     def job(self, limits: Limits, known_busy: Collection[str], env: Mapping[str, str | None]) -> NodeJob | None:
         tickets = {
-            device_id: tuple(Ticket(c.name, c.layout, limits.case_timeout_s + _planned_s(c)) for c in cases.values())
+            device_id: tuple(Ticket(c.name, c.layout, _timeout_s(c, limits)) for c in cases.values())
             for device_id, cases in self._open.items()
             if cases
         }
@@ -100,10 +106,12 @@ class Ledger:
             tickets=tickets,
             limits=limits,
             known_busy=frozenset(device_id for device_id in self._devices if device_id in known_busy),
-            env={**env, **self._assignment.env},
+            env=env,
+            rendezvous=self._assignment.rendezvous,
         )
 
 
-def _planned_s(case: Case) -> float:
+def _timeout_s(case: Case, limits: Limits) -> float:
     timing = case.timing
-    return timing.settle_s + timing.measure_s if isinstance(timing, Sustained) and not timing.steps else 0
+    planned_s = timing.settle_s + timing.measure_s if isinstance(timing, Sustained) and not timing.steps else 0
+    return (case.timeout_s or limits.case_timeout_s) + planned_s

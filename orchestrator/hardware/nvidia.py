@@ -1,5 +1,6 @@
 """NVIDIA GPUs and MIG slices, and their sensors, through NVML."""
 
+import re
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
@@ -52,19 +53,22 @@ def _discover_card(index: int, cuda_order: list[str]) -> list[Found]:
     capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
     cuda_cores = _ask(pynvml.nvmlDeviceGetNumGpuCores, handle)
     cores_per_sm = 64 if (7, 0) <= capability <= (8, 0) or capability == (6, 0) else 128
+    name = pynvml.nvmlDeviceGetName(handle)
+    # A Grace superchip's data goes over NVLink-C2C, and its PCIe link says nothing of that.
+    has_pcie = not re.search(r"\bG[HB]\d", name)
     card = Found(
         device=Device(
             device_id=card_uuid,
             kind="cuda",
-            name=pynvml.nvmlDeviceGetName(handle),
+            name=name,
             index=index,
             arch="{}.{}".format(*capability),
             cores=cuda_cores and cuda_cores // cores_per_sm,
             memory_bytes=getattr(_ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0),
             dtypes=tuple(dtype for dtype, first in _FIRST_CAPABILITY.items() if capability >= first),
             pci_address=getattr(_ask(pynvml.nvmlDeviceGetPciInfo, handle), "busId", "")[-12:].lower() or None,
-            pcie_generation=_ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
-            pcie_width=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+            pcie_generation=_ask(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle) if has_pcie else None,
+            pcie_width=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle) if has_pcie else None,
         ),
         resource="GPU",
         ray_ids=(str(cuda_order.index(card_uuid) if card_uuid in cuda_order else index), card_uuid),

@@ -14,6 +14,13 @@ class PciFunction:
     device_class: int  # base class and subclass
 
 
+def local_cpus(address: str, root: Path = PCI_DEVICES) -> set[int]:
+    """The CPUs of the card's NUMA node; none where the system does not say."""
+    mask = root / address / "local_cpus"
+    bits = int(mask.read_text().replace(",", ""), 16) if mask.exists() else 0
+    return {cpu for cpu in range(bits.bit_length()) if bits >> cpu & 1}
+
+
 def functions_of(vendor: int, root: Path = PCI_DEVICES) -> list[PciFunction]:
     def number(folder: Path, name: str) -> int:
         return int((folder / name).read_text(), 16)

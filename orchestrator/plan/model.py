@@ -12,9 +12,10 @@ from tasks.spec import Case, Device
 
 # The families of each preset; None is all of ours.
 PRESETS: dict[str, tuple[str, ...] | None] = {
-    "quick": ("gemm",),
+    "quick": ("gemm", "memory", "host-link", "integrity"),
     "standard": None,
     "full": None,
+    "burn-in": ("integrity",),
 }
 
 Timeout = Annotated[Seconds, Field(gt=0)]

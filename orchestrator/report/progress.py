@@ -59,14 +59,15 @@ class Progress:
         """Takes what a ProgressRelay has sent."""
         getattr(self, event.pop("event"))(**event)
 
-    def expect(self, cases: int, devices: int) -> None:
+    def expect(self, cases: int, devices: int = 0) -> None:
         self._total += cases
-        self._in_detail = devices <= MAX_DEVICES_IN_DETAIL
+        self._in_detail &= devices <= MAX_DEVICES_IN_DETAIL
         self._bar.update(self._task, total=self._total)
 
     def row(self, row: Row) -> None:
         self._done += 1
-        self._bar.update(self._task, completed=self._done)
+        self._total = max(self._total, self._done)  # a host that is paired again has more rows than were planned
+        self._bar.update(self._task, completed=self._done, total=self._total)
         is_trouble = row["status"] not in ("ok", "skipped")
         if is_trouble and (trouble := (row["host"], row["message"])) not in self._troubles:
             self._troubles.add(trouble)
@@ -94,7 +95,7 @@ class ProgressRelay:
     def note(self, message: str) -> None:
         self._send(event="note", message=message)
 
-    def expect(self, cases: int, devices: int) -> None:
+    def expect(self, cases: int, devices: int = 0) -> None:
         self._send(event="expect", cases=cases, devices=devices)
 
     def row(self, row: Row) -> None:

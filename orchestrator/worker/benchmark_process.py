@@ -4,16 +4,21 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+from orchestrator.hardware import pci
 from orchestrator.hardware.sensors import Sensors, open_sensors
 from orchestrator.worker import frameworks
 from orchestrator.worker.harness import outcome_of, run_case
 from orchestrator.worker.jobs import ProcessJob, not_ok
 from orchestrator.worker.processes import attach
 from orchestrator.worker.telemetry import within_limit
+from tasks.spec import Device
 
 
 def main(job: ProcessJob, send: Callable[..., None]) -> None:
+    if not job.others:
+        stay_near(job.device)
     devices = {device.index: device for device in (job.device, *job.others)}
     sensors = {index: within_limit(functools.partial(open_sensors, device)) for index, device in devices.items()}
     if holders := _wait_until_free(sensors, job.busy_wait_s):
@@ -39,6 +44,12 @@ def main(job: ProcessJob, send: Callable[..., None]) -> None:
         send(event="result", outcome=outcome, last=last)
         if last:
             return
+
+
+def stay_near(device: Device, root: Path = pci.PCI_DEVICES) -> None:
+    """Keeps this process to its device's NUMA node. Linux then puts its memory there, pinned buffers included."""
+    if device.pci_address and (cpus := pci.local_cpus(device.pci_address, root) & os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, cpus)
 
 
 def _wait_until_free(sensors: dict[int, Sensors | None], wait_s: float) -> dict[int, list[int]]:

@@ -20,6 +20,17 @@ class Ticket:
     timeout_s: float
 
 
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the ranks of a collective meet, and which of them one host has."""
+
+    address: str
+    port: int
+    ranks: int
+    first_rank: int
+    own_address: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeJob:
     """One family on one node."""
@@ -30,6 +41,7 @@ class NodeJob:
     limits: Limits
     known_busy: frozenset[str] = frozenset()  # devices that were waited for already
     env: Mapping[str, str | None] = field(default_factory=dict)
+    rendezvous: Rendezvous | None = None  # for a case of a pair of hosts
 
 
 @dataclass(frozen=True, kw_only=True)

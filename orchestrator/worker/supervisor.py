@@ -1,13 +1,13 @@
 """Runs one family on a node's devices, each in a fresh process, and sees to it that every case ends as a result."""
 
-import typing
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from orchestrator.hardware import tpu
 from orchestrator.hardware.found import Found
+from orchestrator.worker import ranks
 from orchestrator.worker.jobs import NodeJob, NodeReport, Outcome, ProcessJob, Result, Ticket, not_ok
 from orchestrator.worker.processes import Process
 from tasks.spec import Layout
@@ -24,30 +24,53 @@ class Shift:
 
     devices: tuple[Found, ...]
     tickets: tuple[Ticket, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+Lanes = list[list[Shift]]  # lanes run side by side; the shifts of one lane run one after another
 
 
 def run_family(job: NodeJob, on_result: Callable[[Result], None]) -> NodeReport:
-    supervisor = _Supervisor(job, on_result)
-    for layout in typing.get_args(Layout):
-        if lanes := plan_lanes(job, layout):
-            with ThreadPoolExecutor(len(lanes)) as pool:
-                list(pool.map(supervisor.work_lane, lanes))
+    supervisor = _Supervisor(job)
+
+    def publish(result: Result) -> None:
+        if any(ticket.case_name == result.case_name for ticket in job.tickets.get(result.device_id, ())):
+            supervisor.report.results.append(result)
+            on_result(result)
+
+    each_alone = _shifts(job, "parallel", lambda found: found.device.device_id)
+    lanes = defaultdict(list)
+    for shift in each_alone:  # only one process at a time can open a TPU chip, which may hold two devices
+        (found,) = shift.devices
+        lanes[found.ray_ids if found.resource == "TPU" else found.device.device_id].append(shift)
+    supervisor.work(list(lanes.values()), publish)
+    supervisor.work([_shifts(job, "turns", lambda found: found.device.device_id)], publish)
+    supervisor.work([[shift] for shift in _shifts(job, "node", lambda found: found.device.model)], publish)
+
+    for group in _shifts(job, "pair" if job.rendezvous else "ranks", lambda found: found.device.model):
+        for ticket in group.tickets:  # each gets new processes, since ranks cannot go on without one of their number
+            meeting = job.rendezvous or ranks.within_this_host(len(group.devices))
+            results: list[Result] = []
+            shifts = [
+                Shift((f,), (ticket,), ranks.environment(meeting, place)) for place, f in enumerate(group.devices)
+            ]
+            supervisor.work([[shift] for shift in shifts], results.append)
+            for result, outcome in zip(results, ranks.reconcile([result.outcome for result in results]), strict=True):
+                publish(replace(result, outcome=outcome))
     return supervisor.report
 
 
-def plan_lanes(job: NodeJob, layout: Layout) -> list[list[Shift]]:
-    """Lanes run side by side; the shifts of one lane run one after another."""
-    groups: dict[str, list[Found]] = defaultdict(list)
+def _shifts(job: NodeJob, layout: Layout, group_of: Callable[[Found], str]) -> list[Shift]:
+    """For each group of devices, the cases of that layout which any of them has to run."""
+    groups = defaultdict(list)
     for found in job.devices:
-        groups[found.device.model if layout == "node" else found.device.device_id].append(found)
-    lanes: dict[object, list[Shift]] = defaultdict(list)
-    for key, group in groups.items():
+        groups[group_of(found)].append(found)
+    shifts = []
+    for group in groups.values():
         wanted = (t for found in group for t in job.tickets.get(found.device.device_id, ()) if t.layout == layout)
         if tickets := tuple(dict.fromkeys(wanted)):
-            # Only one process at a time can open a TPU chip, which may hold two devices.
-            lane = None if layout == "turns" else group[0].ray_ids if group[0].resource == "TPU" else key
-            lanes[lane].append(Shift(tuple(group), tickets))
-    return list(lanes.values())
+            shifts.append(Shift(tuple(group), tickets))
+    return shifts
 
 
 def shared_visibility(devices: Sequence[Found]) -> Mapping[str, str | None]:
@@ -61,16 +84,19 @@ def shared_visibility(devices: Sequence[Found]) -> Mapping[str, str | None]:
 
 
 class _Supervisor:
-    def __init__(self, job: NodeJob, on_result: Callable[[Result], None]) -> None:
+    def __init__(self, job: NodeJob) -> None:
         self._job = job
-        self._on_result = on_result
         self.report = NodeReport()
 
-    def work_lane(self, lane: list[Shift]) -> None:
-        for shift in lane:
-            self._work_shift(shift)
+    def work(self, lanes: Lanes, on_result: Callable[[Result], None]) -> None:
+        def work_lane(lane: list[Shift]) -> None:
+            for shift in lane:
+                self._work_shift(shift, on_result)
 
-    def _work_shift(self, shift: Shift) -> None:
+        with ThreadPoolExecutor(len(lanes) or 1) as pool:
+            list(pool.map(work_lane, lanes))
+
+    def _work_shift(self, shift: Shift, on_result: Callable[[Result], None]) -> None:
         ids = [found.device.device_id for found in shift.devices]
         pending = deque(shift.tickets)
         statuses: list[str] = []
@@ -79,9 +105,7 @@ class _Supervisor:
             for ticket in [pending.popleft() for _ in range(count)]:
                 statuses.append(outcome["status"])
                 for device_id in ids:
-                    if ticket in self._job.tickets.get(device_id, ()):
-                        self.report.results.append(result := Result(device_id, ticket.case_name, outcome))
-                        self._on_result(result)
+                    on_result(Result(device_id, ticket.case_name, outcome))
 
         while pending:
             if self.report.stuck.intersection(ids):
@@ -104,7 +128,7 @@ class _Supervisor:
         )
         # Ray gives its workers one thread, and JAX would keep to three quarters of a GPU's memory.
         defaults = {"OMP_NUM_THREADS": None, "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
-        env = {**defaults, **self._job.env, **shared_visibility(shift.devices)}
+        env = {**defaults, **self._job.env, **shared_visibility(shift.devices), **shift.env}
         process = Process("orchestrator.worker.benchmark_process", job, env)
         ready = False
         try:
@@ -124,8 +148,8 @@ class _Supervisor:
                     if event["last"]:
                         return
         except TimeoutError:
-            doing, limit = ("the case", "case_timeout_s") if ready else ("opening the device", "start_timeout_s")
-            message = f"{doing} hung for {timeout_s:g} s (limits.{limit}): look for driver errors in dmesg"
+            doing = "the case" if ready else "opening the device"
+            message = f"{doing} did not end within its limit of {timeout_s:g} s: look for driver errors in dmesg"
             settle(not_ok("timeout", message), 1 if ready else len(pending))
         finally:
             if output := process.output().strip():

@@ -19,6 +19,7 @@ SEEN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TPU_VISIBLE_CH
 class Settings(BaseSettings):
     steps: Names = ("ok",)
     gate: str = "/nonexistent"  # a `wait` case waits until this file exists
+    step_s: float = 0.05
     wait_on: str = ""  # if given, only on this host
 
 
@@ -53,6 +54,11 @@ def prepare(case, device):
         while not Path(case.settings.gate).exists():
             time.sleep(0.1)
 
+    # A `stumble` case is slow once: for as long as the gate is not there, which it then makes.
+    is_slow = case.action == "stumble" and not Path(case.settings.gate).exists()
+    if is_slow:
+        Path(case.settings.gate).touch()
+
     def step():
         steps.append(1)
         if case.action == "raise":
@@ -63,7 +69,7 @@ def prepare(case, device):
             os._exit(0)
         if case.action == "hang":
             ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL
-        time.sleep(0.05)
+        time.sleep(case.settings.step_s * (3 if is_slow else 1))
 
     def check():
         if case.action == "wrong" or (case.action == "drift" and len(steps) > 1):

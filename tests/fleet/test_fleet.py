@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pandas as pd
@@ -30,8 +29,8 @@ def fleet():
         tpu = network.add("tpu", write_pci_bus(network.folder / "bus", tpu_chips(4)), **TPU_ENV)
         head.start_ray()
         options = {nvidia: "--num-gpus=3", amd: "--num-gpus=3", tpu: """--resources='{"TPU": 4}'"""}
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda worker: worker.start_ray(head, f"--num-cpus=1 {options[worker]}"), options))
+        for worker, resources in options.items():
+            worker.start_ray(head, f"--num-cpus=1 {resources}")
         yield SimpleNamespace(network=network, head=head, nvidia=nvidia, tpu=tpu)
 
 

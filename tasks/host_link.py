@@ -1,0 +1,74 @@
+"""The `host-link` family: copies between pinned host memory and a GPU, against the PCIe link that it should have."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from tasks.settings import BaseSettings, Many, Whole, one_of
+from tasks.spec import MIB, Case, Device, Sustained, Workload, WrongResult
+
+VERSION = 1
+KINDS = ("cuda", "rocm")
+
+DIRECTIONS = ("h2d", "d2h", "both")
+LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}  # one way, after the line code
+
+
+class Settings(BaseSettings):
+    directions: Many[Annotated[str, one_of("direction", DIRECTIONS)]] = DIRECTIONS
+    buffer_mib: Annotated[Whole, Field(ge=1, le=2**14)] = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkCase(Case):
+    direction: str
+    buffer_bytes: int
+
+
+def cases(settings: Settings, device: Device) -> Iterator[LinkCase]:
+    one_way = LANE_GB_PER_S.get(device.pcie_generation or 0, 0) * (device.pcie_width or 0)
+    for direction in dict.fromkeys(settings.directions):
+        yield LinkCase(
+            name=f"{direction}-{settings.buffer_mib}MiB",
+            direction=direction,
+            buffer_bytes=settings.buffer_mib * MIB,
+            unit="GB/s",
+            timing=Sustained(settle_s=0.1, measure_s=0.4),  # an idle link slows down, so there are no rests
+            layout="turns",  # GPUs behind one switch would slow each other
+            peak_gb_per_s=one_way * (2 if direction == "both" else 1) or None,
+            memory_bytes=4 * settings.buffer_mib * MIB,
+        )
+
+
+def prepare(case: LinkCase, device: Device) -> Workload:
+    import torch
+
+    def transfer(direction: str) -> tuple[torch.Tensor, torch.Tensor]:
+        on_device = torch.empty(case.buffer_bytes // 8, dtype=torch.int64, device="cuda").random_()
+        on_host = torch.empty(on_device.shape, dtype=torch.int64, pin_memory=True)
+        on_host.copy_(~on_device)  # so that every bit has to change
+        return (on_device, on_host) if direction == "h2d" else (on_host, on_device)
+
+    transfers = {way: transfer(way) for way in (("h2d", "d2h") if case.direction == "both" else (case.direction,))}
+    main = torch.cuda.current_stream()
+    streams = [torch.cuda.Stream() for _ in transfers]
+
+    def step() -> None:
+        for stream, (target, source) in zip(streams, transfers.values(), strict=True):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        for stream in streams:  # the clock's events are on the main stream
+            main.wait_stream(stream)
+
+    def check() -> None:
+        torch.cuda.synchronize()
+        for way, (target, source) in transfers.items():
+            if len(wrong := (target.cuda() != source.cuda()).nonzero()):
+                raise WrongResult(
+                    f"{way}: {len(wrong):,} words arrived changed, the first at byte {8 * int(wrong[0]):,}"
+                )
+
+    return Workload(step=step, check=check, bytes=len(transfers) * case.buffer_bytes)

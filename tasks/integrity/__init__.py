@@ -1,0 +1,109 @@
+"""The `integrity` family: does the device compute and remember correctly, under load? It is also the burn-in."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tasks.gemm import filling_shape
+from tasks.settings import DTYPES, BaseSettings, Dtype, Many, Seconds
+from tasks.spec import GIB, MIB, Case, Device, Sustained, Workload
+
+VERSION = 1
+KINDS = ("cuda", "rocm", "cpu")
+
+# A long K makes the comparison of the output cheap beside the product. With integers up to 8, a sum stays within 2²¹,
+# which an fp32 accumulator holds exactly. Hopper's fp8 accumulator has only 14 bits: integers up to 1 stay within 2¹³.
+GPU_DEPTH, GPU_FP8_DEPTH = 32768, 8192
+CPU_SHAPE = (512, 512, 2048)
+CPU_PATTERN_BYTES = 256 * MIB
+INTERVAL_S = 10
+MAX_INTERVALS = 4000
+
+
+class Settings(BaseSettings):
+    dtypes: Many[Dtype] = DTYPES  # of the exact products
+    load_s: Annotated[Seconds, Field(gt=0)] = 1  # of the main type's exact product; the other products get a third
+    memory_share: Annotated[float, Field(ge=0, le=0.98)] = 0.1  # of a GPU's free memory, for the patterns
+    burn_in_s: Seconds = 0
+
+
+PRESETS = {
+    "quick": Settings(dtypes=("fp32", "bf16", "fp8")),
+    "full": Settings(load_s=15, memory_share=0.95),
+    "burn-in": Settings(memory_share=0.95, burn_in_s=600),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductCase(Case):
+    inputs: Literal["exact", "repeat"]
+    elapsed_s: float | None = None  # in a burn-in, at the end of this interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatternCase(Case):
+    pattern: Literal["address", "random"]
+    memory_share: float
+
+
+def cases(settings: Settings, device: Device) -> Iterator[Case]:
+    on_cpu = device.kind == "cpu"
+    main = next(
+        dtype for dtype in ("bf16", "fp16", "fp32") if dtype in device.dtypes and not (on_cpu and "16" in dtype)
+    )
+    long, short = Sustained(settings.load_s / 2, settings.load_s), Sustained(0, settings.load_s / 3)
+
+    if settings.memory_share:
+        size = f"{CPU_PATTERN_BYTES // MIB}MiB" if on_cpu else f"{100 * settings.memory_share:g}pct"
+        for pattern in ("address", "random"):
+            yield PatternCase(
+                name=f"pattern-{pattern}-{size}",
+                pattern=pattern,
+                memory_share=settings.memory_share,
+                unit="GB/s",
+                timing=Sustained(steps=4),
+                memory_bytes=2 * CPU_PATTERN_BYTES if on_cpu else GIB,
+            )
+    for dtype in dict.fromkeys(settings.dtypes):
+        yield _product("exact", dtype, long if dtype == main else short, device)
+    repeat = _product("repeat", main, short, device)
+    yield repeat
+
+    # Random normal inputs draw far more power than small integers, so the burn-in repeats those.
+    interval_s = INTERVAL_S * math.ceil(settings.burn_in_s / INTERVAL_S / MAX_INTERVALS or 1)
+    for start_s in range(0, math.ceil(settings.burn_in_s), interval_s):
+        end_s = min(start_s + interval_s, settings.burn_in_s)
+        timing = Sustained(settle_s=0 if start_s else 1.5, measure_s=end_s - start_s)
+        yield replace(repeat, name=f"burn-in-{main}-{end_s:06g}s", timing=timing, elapsed_s=end_s)
+
+
+def _product(inputs: Literal["exact", "repeat"], dtype: str, timing: Sustained, device: Device) -> ProductCase:
+    skip = None if dtype in device.dtypes else f"{device.model} has no hardware for {dtype} matrix products"
+    if device.kind == "cpu":
+        m, n, k = CPU_SHAPE
+        skip = skip or ("torch rounds a CPU's 16-bit products, so they are not exact" if "16" in dtype else None)
+    else:
+        m, n, _ = filling_shape(device.cores) if device.cores else (4096, 4096, 0)
+        # The two wide types are slow enough without a long K.
+        k = {"fp8": GPU_FP8_DEPTH, "fp32": 4096, "fp64": 4096}.get(dtype, GPU_DEPTH)
+    return ProductCase(
+        name=f"{inputs}-{dtype}-{m}x{n}x{k}",
+        inputs=inputs,
+        timing=timing,
+        dtype=dtype,
+        shape=(m, n, k),
+        memory_bytes=6 * (2 * m + n) * k + 40 * m * n,
+        skip=skip,
+    )
+
+
+def prepare(case: Case, device: Device) -> Workload:
+    from tasks.integrity import patterns, products
+
+    if isinstance(case, PatternCase):
+        return patterns.workload(case, device)
+    assert isinstance(case, ProductCase)
+    return products.workload(case, device)

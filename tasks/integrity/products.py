@@ -1,0 +1,95 @@
+"""Repeats matrix products, and compares every element of every one, bit for bit, with a first that was verified."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from tasks.gemm_torch import check_product, element_types, random_normal
+from tasks.integrity import ProductCase
+from tasks.integrity.freivalds import verify_on_host
+from tasks.spec import Device, Workload, WrongResult
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class CheckedLoad:
+    """Two left operands take turns, so that an output which was not written anew is a wrong one."""
+
+    def __init__(self, case: ProductCase, device: Device) -> None:
+        assert case.dtype and case.shape
+        m, n, k = case.shape
+        self._case, self._dtype = case, case.dtype
+        torch.backends.cuda.matmul.allow_tf32 = case.dtype == "tf32"
+        stored, _ = element_types(case.dtype, device)
+        if case.inputs == "exact":
+            bound = 1 if case.dtype == "fp8" else 8
+            where = {"dtype": torch.int8, "device": device.torch_device}
+            self._integers = [torch.randint(-bound, bound + 1, (rows, k), **where) for rows in (m, m, n)]
+            *self._lefts, right = (integers.to(stored) for integers in self._integers)
+        else:
+            *self._lefts, right = (random_normal((rows, k), stored, device) for rows in (m, m, n))
+        self._right = right.T
+        self._multiply = _product(case, device)
+        self._references = [self._multiply(left, self._right) for left in self._lefts]
+        self._is_verified = False
+        self._turns = itertools.cycle(zip(self._lefts, self._references, strict=True))
+        self._differs, self._ever_differed = torch.zeros((2, m, n), dtype=torch.bool, device=device.torch_device)
+        self.products = 0
+
+    def step(self) -> None:
+        left, reference = next(self._turns)
+        output = self._multiply(left, self._right)
+        bits = _BITS[output.itemsize]
+        torch.ne(output.view(bits), reference.view(bits), out=self._differs)
+        self._ever_differed |= self._differs
+        self.products += 1
+
+    def check(self) -> None:
+        if not self._is_verified:
+            self._verify_references()
+            self._is_verified = True
+        if len(places := self._ever_differed.nonzero()):
+            self._ever_differed.zero_()
+            raise WrongResult(
+                f"{len(places):,} of {self._differs.numel():,} elements changed between repeats of one product, "
+                f"in {self.products:,} repeats: first {', '.join(map(str, places[:5].tolist()))}"
+            )
+
+    def _verify_references(self) -> None:
+        if self._case.inputs == "exact":
+            *lefts, right = (integers.cpu() for integers in self._integers)
+            verify_on_host(lefts, right, [reference.cpu() for reference in self._references])
+        else:
+            for left, reference in zip(self._lefts, self._references, strict=True):
+                check_product(left, self._right, reference, self._dtype)
+
+
+def _product(case: ProductCase, device: Device) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """An exact product keeps its accumulator's width: rounding would hide an error in the low bits."""
+    if case.dtype == "int8":
+        return torch._int_mm
+    if case.dtype == "fp8":
+        one = torch.ones((), device=device.torch_device)
+        return lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=torch.float32)
+    if case.inputs == "exact" and case.dtype in ("bf16", "fp16"):
+        return lambda a, b: torch.mm(a, b, out_dtype=torch.float32)
+    return torch.mm
+
+
+# A burn-in's intervals are cases of one process. They share their load, so that the device gets no pause to cool in.
+_burn_in: list[CheckedLoad] = []
+
+
+def workload(case: ProductCase, device: Device) -> Workload:
+    assert case.shape
+    m, n, k = case.shape
+    if case.elapsed_s is not None and not _burn_in:
+        _burn_in.append(CheckedLoad(case, device))
+    load = CheckedLoad(case, device) if case.elapsed_s is None else _burn_in[0]
+    return Workload(
+        step=load.step,
+        check=load.check,
+        flops=2 * m * n * k,
+        details=lambda: {"checked_products": load.products, "elapsed_s": case.elapsed_s},
+    )

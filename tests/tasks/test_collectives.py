@@ -1,0 +1,76 @@
+"""All-reduce among a host's devices: real processes under the real supervisor, with gloo in the place of NCCL."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.hardware import cpu
+from orchestrator.plan.model import Limits
+from orchestrator.worker import ranks
+from orchestrator.worker.jobs import NodeJob, Ticket, not_ok
+from orchestrator.worker.supervisor import run_family
+from tasks import collectives
+from tests.support import H100, PROJECT, local_device, planned_family
+
+FAULTY = str(PROJECT / "tests" / "families" / "faulty_rank.py")
+
+
+def among(count, name, timeout_s=60, **env):
+    family, found = planned_family(name, "buffer_mib=1"), cpu.discover()
+    devices = [
+        replace(found, device=replace(found.device, device_id=f"d{n}", node_devices=count)) for n in range(count)
+    ]
+    case = family.cases(devices[0].device)[0]
+    tickets = {f"d{n}": (Ticket(case.name, case.layout, timeout_s),) for n in range(count)}
+    job = NodeJob(family=family, devices=tuple(devices), tickets=tickets, limits=Limits(), env=env)
+    return [result.outcome for result in run_family(job, lambda result: None).results]
+
+
+def test_bus_bandwidth_follows_nccl_tests_formula():
+    outcomes = among(3, "collectives")
+    assert sorted(outcome["details"]["rank"] for outcome in outcomes) == [0, 1, 2]
+    assert [o["value"] * o["seconds"] for o in outcomes] == pytest.approx([2**20 * 4 / 3 / 1e9] * 3)
+
+
+def test_a_wrong_sum_is_wrong_on_every_rank():
+    outcomes = among(2, FAULTY, FAULT="corrupt")
+    assert [(o["status"], "[1, 1], here first at element 5" in o["message"]) for o in outcomes] == [("wrong", True)] * 2
+
+
+def test_a_rank_that_hangs_is_a_timeout_on_every_rank():
+    assert [outcome["status"] for outcome in among(2, FAULTY, timeout_s=5, FAULT="hang")] == ["timeout"] * 2
+
+
+def test_a_rank_that_cannot_start_fails_no_other():
+    outcomes = ranks.reconcile([not_ok("timeout", "hung"), not_ok("unavailable", "in use")])
+    assert [outcome["status"] for outcome in outcomes] == ["unavailable"] * 2
+
+
+def test_a_lone_device_is_skipped():
+    assert "no second device" in planned_family("collectives").cases(H100)[0].skip
+
+
+def test_jax_reduces_among_a_hosts_chips():
+    program = """
+import jax; jax.config.update("jax_platforms", "cpu"); jax.config.update("jax_num_cpu_devices", 4)
+from tasks import collectives
+workload = collectives.prepare(collectives.AllReduce(name="x", framework="jax", buffer_bytes=8192), None)
+sums = workload.step().reshape(4, -1); workload.check()
+print(sums[:, 7].tolist(), workload.bytes)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == f"{[70.0] * 4} 12288.0"
+
+
+@pytest.mark.gpu
+def test_one_nccl_rank_runs_through_the_same_code(monkeypatch):
+    import torch.distributed as dist
+
+    for name, value in ranks.environment(ranks.within_this_host(1), 0).items():
+        monkeypatch.setenv(name, value)
+    device = local_device("cuda")
+    workload = collectives.prepare(planned_family("collectives").cases(device)[0], device)
+    workload.step()
+    workload.check()
+    assert dist.get_backend() == "nccl" and workload.details() == {"rank": 0, "ranks": 1}

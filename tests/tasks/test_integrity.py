@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from tasks.integrity.freivalds import verify_on_host
+from tasks.spec import WrongResult
+from tests.support import H100, PROJECT, local_device, measure_here, planned_family
+
+
+def test_a_healthy_cpu_passes_and_a_burn_in_shares_one_load():
+    outcomes = measure_here(planned_family("integrity", "load_s=0.1", "burn_in_s=0.2"), local_device())
+    assert {outcome["status"] for outcome in outcomes.values()} == {"ok", "skipped"}
+    assert outcomes["pattern-random-256MiB"]["details"]["tested_bytes"] == 2**28
+    assert outcomes["burn-in-fp32-0000.2s"]["details"]["elapsed_s"] == 0.2
+
+
+def test_one_flipped_bit_in_a_product_or_in_memory_is_wrong_and_fails_the_device(cli):
+    cli.env["CUDA_VISIBLE_DEVICES"] = ""
+    family = PROJECT / "tests" / "families" / "flipping.py"
+    audit = cli.json(
+        "run", "--family", family, "--set", "flipping.dtypes=fp32", "--set", "flipping.load_s=0.1", status=1
+    )
+    assert audit["devices"][0]["verdict"] == "fail"
+    address, noise, exact, repeat = (row for _, row in cli.rows().iterrows())
+    for pattern in (address, noise):
+        assert pattern.status == "wrong" and pattern.message.startswith("1 of 33,554,432 words")
+        assert f"{3 * 2**24 + 8000:#x}" in pattern.message
+    for product in (exact, repeat):
+        assert product.status == "wrong" and product.message.startswith("1 of 262,144") and "[7, 9]" in product.message
+
+
+@pytest.mark.parametrize("bit", [0, 11, 22, 30, 31])
+def test_freivalds_finds_any_bit_of_a_product_that_is_wrong_every_time(bit):
+    torch.manual_seed(0)
+    left, right = (torch.randint(-8, 9, (rows, 512), dtype=torch.int8) for rows in (70, 130))
+    product = left.float() @ right.float().T
+    verify_on_host([left], right, [product])
+    product.view(torch.int32)[69, 101] ^= torch.tensor(1 << bit).int()
+    with pytest.raises(WrongResult, match=r"^1 of 9,100 .* \[69, 101\]"):
+        verify_on_host([left], right, [product])
+
+
+def test_every_exact_sum_fits_its_accumulator():
+    for case in planned_family("integrity").cases(H100):
+        if case.name.startswith("exact"):
+            assert case.shape[2] <= (2**13 if case.dtype == "fp8" else 2**24 / 64)
+
+
+@pytest.mark.parametrize(
+    ("duration", "seconds"), [([], 600), (["--duration", "25s"], 25), (["--duration", "2h"], 7200)]
+)
+def test_a_burn_in_lasts_as_long_as_was_asked(cli, duration, seconds):
+    plan = cli.json("run", "--preset", "burn-in", *duration, "--dry-run")
+    assert plan["families"] == ["integrity"] and plan["integrity"]["memory_share"] > 0.9
+    cases = planned_family("integrity", f"burn_in_s={plan['integrity']['burn_in_s']}").cases(H100)
+    assert sum(case.timing.measure_s for case in cases if case.name.startswith("burn-in")) == seconds
+
+
+@pytest.mark.gpu
+def test_a_flipped_bit_on_the_gpu_is_found(monkeypatch):
+    monkeypatch.setattr(torch, "mm", torch.mm)
+    monkeypatch.setattr(torch, "bitwise_xor", torch.bitwise_xor)
+    family = planned_family(
+        str(PROJECT / "tests/families/flipping.py"), "dtypes=bf16", "load_s=0.1", "memory_share=0.05"
+    )
+    outcomes = measure_here(family, local_device("cuda"))
+    assert [(o["status"], o["message"][:5]) for o in outcomes.values()] == [("wrong", "1 of ")] * 4
