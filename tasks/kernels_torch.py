@@ -1,0 +1,104 @@
+"""A case of the `kernels` family as work for torch: its operands, its kernel and its check."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from fleet_kernels import gemm
+from fleet_kernels.variants import VARIANTS, CannotRun, Shape, Types
+from tasks.gemm_torch import copies_beyond_cache
+from tasks.kernels import KernelCase, moved_bytes
+from tasks.kernels_check import check_product, tolerance_for
+from tasks.spec import Device, Unavailable, Workload
+
+Bind = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Callable[[], object]]
+
+
+def workload(case: KernelCase, device: Device, bind: Bind | None = None) -> Workload:
+    """`bind` stands in for the kernel that the case names."""
+    assert case.shape and case.implementation
+    m, n, k = case.shape
+    if bind is None:
+        ours = case.implementation in VARIANTS
+        bind = partial(gemm.bind, case.implementation) if ours else partial(bind_library, case.types.accumulator)
+    torch.manual_seed(0)  # so that a kernel and its baseline get the same inputs
+    copies = copies_beyond_cache(moved_bytes(case.shape, case.types), device)
+    all_operands = [operands(case.shape, case.types, case.pattern, device.torch_device) for _ in range(copies)]
+    with _unavailable_without_tools():
+        rotation = itertools.cycle([(bind(*each), each) for each in all_operands])
+    tolerance = tolerance_for(case.types, k, case.pattern, case.rtol, case.atol)
+    latest, shares_of_tolerance = all_operands[0], []
+
+    def step() -> None:
+        nonlocal latest
+        launch, latest = next(rotation)
+        with _unavailable_without_tools():  # Triton builds at its first launch
+            launch()
+
+    def check() -> None:
+        shares_of_tolerance.append(check_product(*latest, tolerance))
+        latest[2].fill_(math.nan)  # the check after the timing must not pass on this result
+
+    return Workload(
+        step=step,
+        check=check,
+        flops=2 * m * n * k,
+        bytes=moved_bytes(case.shape, case.types),
+        capturable=True,
+        details=lambda: {
+            "pattern": case.pattern,
+            "accumulator": case.types.accumulator,
+            "output": case.types.output,
+            **tolerance._asdict(),
+            "share_of_tolerance": max(shares_of_tolerance, default=None),
+        },
+    )
+
+
+@contextlib.contextmanager
+def _unavailable_without_tools() -> Iterator[None]:
+    try:
+        yield
+    except CannotRun as error:
+        raise Unavailable(str(error)) from error
+
+
+def operands(shape: Shape, types: Types, pattern: str, where: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A (M × K), B (N × K), and an output that is filled with NaN."""
+    m, n, k = shape
+    make_a, make_b = {
+        "random": (torch.randn, torch.randn),
+        "identity": (torch.eye, torch.eye),
+        "identity-ones": (torch.eye, torch.ones),
+        "ones": (torch.ones, torch.ones),
+    }[pattern]
+    like = {"dtype": gemm.TORCH_TYPES[types.input], "device": where}
+    c = torch.full((m, n), math.nan, dtype=gemm.TORCH_TYPES[types.output], device=where)
+    return make_a(m, k, **like), make_b(n, k, **like), c
+
+
+def bind_library(accumulator: str, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Callable[[], None]:
+    """The vendor's product, held to the same accumulator as the kernels that it is compared with."""
+    switches = torch.backends.cuda.matmul
+    wanted = {
+        "allow_fp16_accumulation": accumulator == "fp16",
+        "allow_fp16_reduced_precision_reduction": accumulator == "fp16",
+        "allow_bf16_reduced_precision_reduction": False,
+    }
+    before = {name: getattr(switches, name) for name in wanted}
+    widening = {} if c.dtype == a.dtype else {"out_dtype": c.dtype}
+
+    def launch() -> None:
+        try:
+            for name, value in wanted.items():
+                setattr(switches, name, value)
+            torch.mm(a, b.T, **widening, out=c)
+        finally:
+            for name, value in before.items():
+                setattr(switches, name, value)
+
+    return launch

@@ -1,0 +1,57 @@
+"""The CUDA kernels compile without a GPU, into the instructions that they are meant to use."""
+
+import re
+import subprocess
+
+import pytest
+import triton
+
+from fleet_kernels import hopper, ladder, nvrtc
+from fleet_kernels.variants import VARIANTS, CannotRun
+
+RUNGS = [variant for variant in VARIANTS.values() if variant.rung]
+NO_SPILLS = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+
+
+def disassemble(binary, folder):
+    (folder / "gemm.cubin").write_bytes(binary.cubin)
+    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", folder / "gemm.cubin"], text=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("variant", RUNGS, ids=lambda variant: variant.name)
+def test_every_rung_compiles_without_spills(variant, arch):
+    assert variant.rung.shared_bytes <= 99 * 1024
+    for types in variant.types:
+        assert NO_SPILLS in nvrtc.build(ladder.source(variant.rung, (4096, 4096, 4096), types), arch).log
+
+
+@pytest.mark.parametrize(
+    ("name", "present", "absent"),
+    [
+        ("direct", ["HMMA.16816.F32"], ["LDS", "STS"]),
+        ("swizzled", ["LDSM", "STS.128"], ["LDGSTS"]),
+        ("2stage", ["LDGSTS"], ["STG.E.128"]),
+        ("max", ["LDGSTS", "STG.E.128"], []),
+        ("half-max", ["HMMA.16816.F16", "STG.E.128"], ["HMMA.16816.F32"]),
+    ],
+)
+def test_a_rung_uses_the_instructions_of_its_technique(name, present, absent, tmp_path):
+    variant = VARIANTS[name]
+    code = disassemble(nvrtc.build(ladder.source(variant.rung, (4096,) * 3, variant.types[0]), "sm_80"), tmp_path)
+    assert [word for word in present + absent if word in code] == present
+
+
+@pytest.mark.parametrize(("dtype", "tail_width"), [("bf16", 256), ("bf16", 248), ("bf16", 64), ("fp16", 144)])
+def test_the_hopper_kernel_compiles_without_spills_and_keeps_its_products_asynchronous(dtype, tail_width, tmp_path):
+    binary = nvrtc.build(hopper.source(dtype, tail_width), "sm_90a")
+    assert NO_SPILLS in binary.log
+    assert not re.search("serialized|ignored|warning", binary.log)
+    code = disassemble(binary, tmp_path)
+    for instruction in (f"HGMMA.64x{tail_width}x16.F32", "UTMALDG.2D.MULTICAST", "UTMASTG", "USETMAXREG"):
+        assert instruction in code
+
+
+def test_a_card_that_is_newer_than_the_compiler_is_named():
+    with pytest.raises(CannotRun, match="NVRTC does not know sm_990"):
+        nvrtc.build("", "sm_990")

@@ -1,0 +1,85 @@
+"""Every kernel on a real card. To check their memory accesses too:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/fleet_kernels/test_on_gpu.py -k small
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+from fleet_kernels import gemm, nvrtc
+from fleet_kernels.variants import VARIANTS, Types
+from tasks.kernels import PATTERNS
+from tasks.kernels_check import check_product, tolerance_for
+from tasks.kernels_torch import bind_library, operands
+from tests.support import local_device, measure_here, planned_family
+
+pytestmark = pytest.mark.gpu
+
+
+def check(bind, shape, types, pattern):
+    a, b, c = operands(shape, types, pattern, "cuda")
+    bind(a, b, c)()
+    check_product(a, b, c, tolerance_for(types, shape[2], pattern))
+
+
+def binder(name):
+    if refusal := VARIANTS[name].refuses_card(torch.cuda.get_device_capability()):
+        pytest.skip(refusal)
+    return partial(gemm.bind, name)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_small_product_is_right(name):
+    check(binder(name), (256, 512, 64), VARIANTS[name].types[0], "random")
+
+
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+@pytest.mark.parametrize("shape", [(1, 8, 8), (1001, 520, 776), (2300, 2312, 136)], ids=str)
+def test_a_small_ragged_product_is_right(name, shape):
+    check(binder(name), shape, VARIANTS[name].types[0], "random")
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_square_and_oblong_products_are_right_in_every_type_and_pattern(name):
+    for place, types in enumerate(VARIANTS[name].types):
+        for shape in [(2816, 3328, 1216), (4096, 4096, 4096)][: 1 if place else 2]:
+            for pattern in PATTERNS:
+                check(binder(name), shape, types, pattern)
+
+
+def test_triton_takes_rows_that_tma_cannot_in_a_small_product():
+    check(binder("triton"), (1001, 515, 777), Types("bf16", "fp32", "bf16"), "random")
+
+
+@pytest.mark.parametrize("types", sorted({types for v in VARIANTS.values() for types in v.types}), ids=str)
+def test_the_baseline_keeps_within_the_same_tolerances(types):
+    for shape in [(1001, 515, 777), (64, 64, 16384), (1, 1, 1)]:
+        for pattern in PATTERNS:
+            check(partial(bind_library, types.accumulator), shape, types, pattern)
+
+
+def test_the_hopper_kernel_starts_early_but_waits_for_its_input():
+    bind, types = binder("hopper"), VARIANTS["hopper"].types[0]
+    a, b, first = operands((1024, 1024, 16384), types, "random", "cuda")  # leaves SMs free for the next kernel
+    _, d, second = operands((1024, 1024, 1024), types, "identity", "cuda")
+    launches = [bind(a, b, first), bind(first, d, second)]
+    for _ in range(5):
+        first.fill_(torch.nan)
+        torch.cuda._sleep(2_000_000)  # so that both are queued before the first begins
+        for launch in launches:
+            launch()
+        assert torch.equal(first, second)
+
+
+def test_a_kernel_with_a_planted_fault_gets_a_wrong_row_and_no_rate(monkeypatch):
+    text_of = nvrtc.text_of
+    loop = "slice < SLICES;"
+    monkeypatch.setattr(
+        nvrtc, "text_of", lambda name: text_of(name).replace(loop, "slice < SLICES - (blockIdx.x == 1);")
+    )
+    family = planned_family("kernels", "variants=half-2stage", "m=1024", "n=1024")
+    baseline, broken = measure_here(family, local_device("cuda")).values()
+    assert (baseline["status"], broken["status"], broken.get("value")) == ("ok", "wrong", None)
+    assert "of 1048576 elements are wrong" in broken["message"] and "[128, " in broken["message"]
