@@ -1,6 +1,6 @@
 """Reads a run and its history from the dataset, and audits or compares it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from orchestrator.audit.compare import Comparison, compare
 from orchestrator.audit.findings import Audit
 from orchestrator.audit.presence import Scope
 from orchestrator.audit.thresholds import Thresholds
-from orchestrator.audit.verdicts import Evidence, assess, judge
+from orchestrator.audit.verdicts import Evidence, assess, judge, with_more_history
 from orchestrator.errors import UsageError
 from orchestrator.report.text import some_of
 from orchestrator.results.dataset import Dataset
@@ -61,16 +61,36 @@ def _gather(catalog: Catalog, run: Run, overrides: Mapping[str, Any]) -> tuple[E
         raise UsageError(
             f"run {run.run_id} has thresholds that this version cannot use: {error.errors()[0]['msg']}"
         ) from None
-    reading = catalog.read([run], measurements.COLUMNS)
-    rows = reading.table.to_pandas()
+    rows, damaged = _read(catalog, [run], measurements.COLUMNS)
     cases = rows.groupby("family").case_name.unique().to_dict()
+    earlier = earlier_runs(catalog.runs, run, cases)
+    history, damaged_earlier = _read(catalog, earlier, past.COLUMNS)
+    rows = _with_missing(rows, run)
+    evidence = assess(rows, history, thresholds)
+    del rows, history
+    damaged |= catalog.damaged | damaged_earlier
+
+    # A large fleet can afford few earlier runs, so the hosts that look slow get a closer look.
+    slow_hosts = set(evidence.graded.host[evidence.graded.grade > 0])
+    known = {other.run_id for other in earlier}
+    if more := [other for other in earlier_runs(catalog.runs, run, cases, slow_hosts) if other.run_id not in known]:
+        history, damaged_earlier = _read(catalog, more, past.COLUMNS)
+        return with_more_history(evidence, history), damaged | damaged_earlier
+    return evidence, damaged
+
+
+def _read(catalog: Catalog, runs: Sequence[Run], columns: Sequence[str]) -> tuple[pd.DataFrame, dict[str, str]]:
+    reading = catalog.read(runs, columns)
+    return reading.table.to_pandas(categories=["software"]), reading.damaged
+
+
+def _with_missing(rows: pd.DataFrame, run: Run) -> pd.DataFrame:
     if run.manifest:
         stored = zip(rows.device_id.tolist(), rows.family.tolist(), rows.case_name.tolist(), strict=True)
         message = f"the run did not get this far: finish it with `run --resume {run.run_id}`"
         if missing := missing_rows(run.manifest, stored, message):
-            rows = pd.concat([rows, pd.DataFrame(missing)], ignore_index=True)
-    earlier = catalog.read(earlier_runs(catalog.runs, run, cases), past.COLUMNS)
-    return assess(rows, earlier.table.to_pandas(), thresholds), catalog.damaged | earlier.damaged | reading.damaged
+            return pd.concat([rows, pd.DataFrame(missing)], ignore_index=True)
+    return rows
 
 
 def compare_stored(dataset: Dataset, a: str, b: str) -> tuple[Comparison, dict[str, list[str]], dict[str, str]]:

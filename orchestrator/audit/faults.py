@@ -78,6 +78,8 @@ def sensor_findings(rows: pd.DataFrame) -> Found:
 
 def _first_of_each(rows: pd.DataFrame, also_by: list[str] | None = None) -> list[dict]:
     """One row for each device, with the number of `cases` that it stands for."""
+    if rows.empty:
+        return []
     keys = [*DEVICE, *(also_by or [])]
     rows = rows.drop_duplicates([*keys, "family", "case_name"])
     groups = rows.groupby(keys, dropna=False)

@@ -26,6 +26,7 @@ _SUSPECT_WHERE_SHARED = 5.0
 def with_columns(rows: pd.DataFrame, names: tuple[str, ...] = COLUMNS) -> pd.DataFrame:
     """Just these columns, absent ones as null, with every number and flag a float."""
     types = {name: "str" if SCHEMA.field(name).type == pa.string() else float for name in names}
+    types["software"] = "category"  # long, and the same in most rows
     rows = rows.reindex(columns=list(names)).reset_index(drop=True)
     rows = rows.astype({name: kind for name, kind in types.items() if name != "measured_at"})
     return rows.fillna({"attempt": 1, "family_version": 1}).assign(
@@ -40,7 +41,8 @@ def standing_rows(rows: pd.DataFrame) -> pd.DataFrame:
         order = rows.assign(late=unavailable).sort_values(["attempt", "measured_at", "late", "message"])
         superseded = order.duplicated([*DEVICE, "family", "case_name"], keep="last") & order.late
         rows = order[~superseded].drop(columns="late")
-    return rows[~((rows.family == INVENTORY_FAMILY) & (rows.status == "skipped"))]
+    came_late = (rows.family == INVENTORY_FAMILY) & (rows.status == "skipped")
+    return rows[~came_late] if came_late.any() else rows
 
 
 def in_order(rows: pd.DataFrame) -> pd.DataFrame:
@@ -77,14 +79,16 @@ def rated_rows(rows: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
 
 def measurements(rated: pd.DataFrame) -> pd.DataFrame:
     """Each has the columns of its best attempt, its `worst` attempt's rate, its `attempts`, and its `error`."""
-    rows = rated[~rated.suspect].sort_values(["measurement", "attempt", "value"], kind="stable")
+    rates = rated.loc[~rated.suspect, ["measurement", "attempt", "value"]]
+    rates = rates.sort_values(list(rates.columns), kind="stable")
     # Rows of one attempt are repeats: their median counts, with the telemetry of the middle one.
-    repeats = rows.groupby(["measurement", "attempt"])
+    repeats = rates.groupby(["measurement", "attempt"])
     is_middle = repeats.cumcount() == repeats.value.transform("size") // 2
-    rows = rows.assign(value=repeats.value.transform("median"))[is_middle]
-    attempts = rows.groupby("measurement").value
-    rows = rows.assign(worst=attempts.transform("min"), attempts=attempts.transform("size")).loc[attempts.idxmax()]
-    return rows.assign(error=_error(rows)).reset_index(drop=True)
+    attempts = rates.assign(value=repeats.value.transform("median"))[is_middle].groupby("measurement").value
+    rows = rated.loc[attempts.idxmax()].reset_index(drop=True)
+    summary = attempts.agg(value="max", worst="min", attempts="size").reset_index(drop=True)
+    rows = rows.assign(**summary)
+    return rows.assign(error=_error(rows))
 
 
 def _error(rows: pd.DataFrame) -> pd.Series:

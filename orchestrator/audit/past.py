@@ -63,14 +63,25 @@ def with_past(measured: pd.DataFrame, levels: pd.DataFrame) -> pd.DataFrame:
     runs = levels.groupby("place").size().reindex(measured.index, fill_value=0)
     chosen = best.mask((runs >= 3) | (best.value > _FLUKE_RATIO * second.value), second, axis=0)
 
-    change = np.log(measured.value / chosen.value).dropna()
-    work = measured.work[change.index]
-    fleet = centre_and_spread(change, work)[1].where(work.map(work.value_counts()) >= ENOUGH_TO_SHOW_A_SPREAD)
-    natural = measured.nature.map({name: between_runs for name, (_, between_runs) in NATURAL_SPREADS.items()})
-    spread = np.fmax(np.fmax(natural.astype(float), fleet.reindex(measured.index)), _own_spread(measured, levels))
+    spread = _spread(measured, levels, np.log(measured.value / chosen.value).dropna(), runs)
     return measured.assign(
         past_runs=runs, past_rate=chosen.value, past_row=chosen.row, proven_rate=second.value, past_spread=spread
     )
+
+
+def _spread(measured: pd.DataFrame, levels: pd.DataFrame, change: pd.Series, runs: pd.Series) -> pd.Series:
+    """How much a healthy rate moves between runs. A device's few runs say little, so others' changes are used too."""
+
+    def among(groups: pd.Series, enough: int) -> pd.Series:
+        groups = groups[change.index]
+        spread = centre_and_spread(change, groups)[1]
+        return spread.where(groups.map(groups.value_counts()) >= enough).reindex(measured.index)
+
+    natural = measured.nature.map({name: between_runs for name, (_, between_runs) in NATURAL_SPREADS.items()})
+    fleet = among(measured.work, ENOUGH_TO_SHOW_A_SPREAD)
+    siblings = among(measured.groupby([*DEVICE, "family"]).ngroup(), 5).where(runs < 4)
+    usual = np.fmax(natural.astype(float), fleet.fillna(siblings))
+    return np.fmax(usual, _own_spread(measured, levels) - usual.where(fleet.notna(), 0))
 
 
 def _own_spread(measured: pd.DataFrame, levels: pd.DataFrame) -> pd.Series:

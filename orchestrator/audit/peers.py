@@ -26,5 +26,5 @@ def with_peers(measured: pd.DataFrame) -> pd.DataFrame:
     hosts = groups.host.transform("nunique")
     peers = groups.value.transform("size").mask(measured.is_network, hosts) - 1
     natural = measured.nature.map({name: between_hosts for name, (between_hosts, _) in NATURAL_SPREADS.items()})
-    natural = natural.astype(float) * np.where(hosts >= ENOUGH_TO_SHOW_A_SPREAD, 0.5, 1)
+    natural = natural.astype(float) * np.where((hosts >= ENOUGH_TO_SHOW_A_SPREAD) & ~measured.on_cpu, 0.5, 1)
     return measured.assign(peers=peers, peer_rate=np.exp(centre).where(peers > 0), peer_spread=np.fmax(spread, natural))

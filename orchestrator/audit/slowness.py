@@ -24,11 +24,13 @@ def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def slow_findings(graded: pd.DataFrame, history: pd.DataFrame) -> Iterator[tuple[DeviceKey, Finding]]:
+    if not graded.grade.any():
+        return
     slow = graded[graded.grade > FINE].sort_values(["grade", "shortfall"], ascending=False, kind="stable")
     # The cases of a family and timing are slow for one reason, which the worst of them shows best.
     alike = slow.groupby([*DEVICE, "family", "timing", "is_network"], dropna=False)
     worst = slow.assign(cases=alike.value.transform("size"))[alike.cumcount() == 0]
-    peers = _usual_readings(graded[(graded.grade == FINE) & graded.work.isin(worst.work)])
+    peers = _usual_readings(graded.loc[graded.grade == FINE, ["work", *_READINGS, *_VERSIONS]])
     earlier = records(history[[*past.EVIDENCE, *past.VERSIONS]].reindex(worst.past_row.fillna(-1).astype(int)))
 
     by_device: dict[DeviceKey, dict[str, list[tuple[Readings, Cause]]]] = defaultdict(lambda: defaultdict(list))
@@ -53,6 +55,8 @@ def slow_findings(graded: pd.DataFrame, history: pd.DataFrame) -> Iterator[tuple
 
 def passing_findings(graded: pd.DataFrame) -> Iterator[tuple[DeviceKey, Finding]]:
     """Slowness that would have failed, had the retest not been well."""
+    if not graded.passing.any():
+        return
     passing = graded[graded.passing]
     passing = passing.assign(
         dip=1 - passing.worst / passing.value, cases=passing.groupby(DEVICE).value.transform("size")
@@ -70,7 +74,8 @@ def _usual_readings(healthy: pd.DataFrame) -> dict[int, dict[str, Any]]:
     """By work: the median readings of the devices that are not slow, and their commonest versions."""
     usual = healthy.groupby("work")[_READINGS].quantile(0.5, interpolation="higher")
     for name in _VERSIONS:
-        commonest = healthy.groupby(["work", name]).size().sort_values(kind="stable").reset_index()
+        commonest = healthy.groupby(["work", name]).size().reset_index(name="devices").astype({name: "str"})
+        commonest = commonest.sort_values(["devices", name])
         usual[name] = commonest.groupby("work")[name].last()
     return dict(zip(usual.index, records(usual), strict=True))
 

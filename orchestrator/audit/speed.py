@@ -83,7 +83,11 @@ def _grades(measured: pd.DataFrame, rate: pd.Series, thresholds: Thresholds) -> 
     many = measured.peers + 1 >= ENOUGH_TO_SHOW_A_SPREAD
     shared_fail = halved & (
         (measured.is_network & repeated & (~many | beyond("peer_rate", measured.peer_spread, CLEAR_DEVIATIONS)))
-        | (~measured.is_network & certain & (many | (repeated & (measured.peers > 1))))
+        | (
+            ~measured.is_network
+            & certain
+            & ((many & _is_widespread(measured, halved)) | (repeated & (measured.peers > 1)))
+        )
     )
     peer = _grade(
         warn=(clear & (certain | _is_widespread(measured, clear))) | noisy | halved,

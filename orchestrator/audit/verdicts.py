@@ -24,7 +24,7 @@ class Evidence:
     """A run's rows at each stage of their assessment."""
 
     rows: pd.DataFrame
-    rated: pd.DataFrame
+    rated: pd.DataFrame  # those that no measurement shows: suspect readings, and a burn-in's intervals
     graded: pd.DataFrame  # one row for each measurement
     history: pd.DataFrame
     past_levels: pd.DataFrame
@@ -41,6 +41,17 @@ def assess(rows: pd.DataFrame, history: pd.DataFrame | None = None, thresholds: 
     rows = in_order(standing_rows(with_columns(rows)))
     rated = rated_rows(rows, thresholds)
     measured = with_expectations(with_peers(measurements(rated)), thresholds)
+    return _graded(rows, rated[rated.suspect | rated.elapsed_s.notna()], measured, history, thresholds)
+
+
+def with_more_history(evidence: Evidence, more: pd.DataFrame) -> Evidence:
+    history = pd.concat([evidence.history, with_columns(more, past.COLUMNS)], ignore_index=True)
+    return _graded(evidence.rows, evidence.rated, evidence.graded, history, evidence.thresholds)
+
+
+def _graded(
+    rows: pd.DataFrame, rated: pd.DataFrame, measured: pd.DataFrame, history: pd.DataFrame, thresholds: Thresholds
+) -> Evidence:
     levels = past.past_levels(measured, history, thresholds)
     graded = speed.graded(past.with_past(measured, levels), thresholds)
     return Evidence(rows, rated, graded, history, levels, thresholds)

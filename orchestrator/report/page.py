@@ -7,6 +7,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
+from orchestrator.audit.cases import BURN_IN
 from orchestrator.audit.findings import Audit
 from orchestrator.audit.measurements import DEVICE
 from orchestrator.audit.verdicts import Evidence
@@ -38,8 +39,8 @@ def _page(audit: Audit, evidence: Evidence, run: RunSummary) -> str:
     measured = audit.measurements
     headlines = headline_rates(measured)
     flagged = [device for device in audit.devices if device.verdict != "pass"]
-    labels = {(d.host, d.device_id): label(d) for d in flagged if d.verdict != "untested"}
-    in_burn_in = {(d.host, d.device_id) for d in flagged if any(f.family == "integrity" for f in d.findings)}
+    picked = sorted(flagged, key=lambda d: not any(BURN_IN in finding.message for finding in d.findings))
+    labels = {(d.host, d.device_id): label(d) for d in picked if d.verdict != "untested"}
     views, hosts = tables.heat_map(audit)
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(
@@ -63,7 +64,7 @@ def _page(audit: Audit, evidence: Evidence, run: RunSummary) -> str:
         ladder=tables.kernel_ladder(measured),
         float8=tables.float8_speedups(measured),
         training=tables.training(measured),
-        burn_in=_image(plots.burn_in(evidence.rated, {key: labels[key] for key in labels if key in in_burn_in})),
+        burn_in=_image(plots.burn_in(evidence.rated, labels)),
         history=_image(plots.histories(_histories(audit, evidence))),
         cases=tables.all_cases(measured),
     )

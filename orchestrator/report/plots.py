@@ -94,8 +94,8 @@ def _draw_sweep(ax: Axes, title: str, rows: pd.DataFrame) -> None:
 
     best, peak = points.loc[points.rate.idxmax()], rows.peak.median()
     share = f", {text.share(best.rate / peak, rows.on_cpu.any())} of peak" if peak > 0 else ""
-    label = f"best: {text.rate(best.rate)} at {best.m:.0f}×{best.n:.0f}×{best.k:.0f}{share}"
-    ax.plot(best.edge, best.rate, "*", color=AMBER, markersize=15, markeredgecolor=INK, mew=0.6, label=label)
+    title += f"\nbest: {text.rate(best.rate)} TFLOP/s at {best.m:.0f}×{best.n:.0f}×{best.k:.0f}{share}"
+    ax.plot(best.edge, best.rate, "*", color=AMBER, markersize=15, markeredgecolor=INK, mew=0.6, label="best")
     if peak > 0:
         name = "estimated peak" if rows.on_cpu.any() else "peak"
         ax.axhline(peak, color=INK, ls="--", lw=1, label=f"{name}: {text.rate(peak)}")
@@ -107,7 +107,7 @@ def _draw_sweep(ax: Axes, title: str, rows: pd.DataFrame) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
     ax.set(title=title, xlabel="size (the edge of a cube with the same work)", ylabel="TFLOP/s")
     ax.set_ylim(0, 1.08 * np.fmax(points.high.max(), peak))
-    ax.legend(loc="lower right")
+    ax.legend(loc="best")
 
 
 def spread(measured: pd.DataFrame, headlines: pd.DataFrame) -> Figure | None:

@@ -88,7 +88,9 @@ def kernel_ladder(measured: pd.DataFrame) -> dict[str, list[Bar]]:
             )
             for c in group.sort_values("rate").itertuples()
         ]
-        for (model, name), group in cases.groupby(["accelerator", "group"], sort=False)
+        for (model, name), group in cases.sort_values("accelerator", kind="stable").groupby(
+            ["accelerator", "group"], sort=False
+        )
     }
 
 
@@ -147,8 +149,9 @@ def _by_case(measured: pd.DataFrame) -> pd.DataFrame:
         share=("share_of_peak", "median"),
         speedup=("speedup", "median"),
         began=("measured_at", "min"),
+        m=("m", "first"),
     )
-    return cases.sort_values("began", kind="stable")
+    return cases.sort_values(["began", "m"], kind="stable")
 
 
 def _of_peak(share: float, is_estimate: bool, case_name: str) -> str:

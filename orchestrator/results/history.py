@@ -9,20 +9,24 @@ from numpy.typing import NDArray
 from orchestrator.results.runs import Run
 
 # The oldest runs of a device are always read, so that one which stays slow does not become its own normal.
-MIN_RUNS_PER_END, MAX_OLDEST, MAX_RECENT = 2, 3, 30
-FILE_BUDGET = 6000  # a few seconds of reading
+MAX_OLDEST, MAX_RECENT = 3, 30
+FILE_BUDGET = 3000  # a few seconds of reading
 
 
-def earlier_runs(runs: Sequence[Run], current: Run, cases: Mapping[str, Sequence[str]]) -> list[Run]:
+def earlier_runs(
+    runs: Sequence[Run], current: Run, cases: Mapping[str, Sequence[str]], hosts: set[str] | None = None
+) -> list[Run]:
     """For each device and case its oldest and its latest earlier runs, and for each host its previous run.
 
-    `runs` are oldest first, and `cases` has the current run's case names by family.
+    `runs` are oldest first, and `cases` has the current run's case names by family. The fewer `hosts`
+    are asked for, the more runs they get.
     """
     earlier = [run for run in runs[: runs.index(current)] if run.own_files or run.other_files]
-    affordable = FILE_BUDGET // max(len(current.own_files) + len(current.other_files), 1)
-    oldest = int(np.clip(affordable // 2, MIN_RUNS_PER_END, MAX_OLDEST))
-    recent = int(np.clip(affordable - oldest, MIN_RUNS_PER_END, MAX_RECENT))
-    devices = list(current.hosts)
+    files = [file for file in (*current.own_files, *current.other_files) if hosts is None or file.host in hosts]
+    affordable = FILE_BUDGET // max(len(files), 1)
+    oldest = int(np.clip(affordable // 2, 1, MAX_OLDEST))
+    recent = int(np.clip(affordable - oldest, 1, MAX_RECENT))
+    devices = [device for device, host in current.hosts.items() if hosts is None or host in hosts]
     names = [(family, name) for family, listed in cases.items() for name in listed]
 
     needed: dict[str, set[str]] = {run.run_id: set() for run in earlier}  # the hosts to read of each
@@ -34,7 +38,7 @@ def earlier_runs(runs: Sequence[Run], current: Run, cases: Mapping[str, Sequence
             useful = _coverage(run, devices, names) & (lacking > 0)
             lacking -= useful
             needed[run.run_id].update(run.hosts[devices[place]] for place in np.flatnonzero(useful.any(axis=1)))
-    unseen = set(current.hosts.values())
+    unseen = set(current.hosts.values()) if hosts is None else set()
     for run in reversed(earlier):
         if met := unseen.intersection(run.hosts.values()):
             needed[run.run_id].update(run.hosts.values())  # all, since a card may have moved to any of them
@@ -56,7 +60,7 @@ def _coverage(run: Run, devices: Sequence[str], names: Sequence[tuple[str, str]]
 
 def _narrowed(run: Run, hosts: set[str]) -> Run:
     """A run that is read for one new card costs that host's files alone."""
-    if 2 * len(hosts) > run.summary.hosts:
+    if 4 * len(hosts) > run.summary.hosts:
         return run
     return replace(
         run,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -54,25 +55,29 @@ def _read_batch(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) 
 def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) -> pa.Table:
     from orchestrator.results.conform import conform  # slow to import, and `runs` seldom needs it
 
-    tables = [_read_file(dataset, file, schema.names) for file in files]
+    tables, layout, places = [], None, []
+    for file in files:
+        reader = pq.ParquetReader()
+        reader.open(pa.BufferReader(dataset.read(file.path)), pre_buffer=False)
+        if layout != (its := (reader.metadata.schema, file.host is None, file.accelerator is None)):
+            layout, places = its, _column_places(reader, file, schema.names)
+        tables.append(reader.read_all(places, use_threads=False))
     table = pa.concat_tables(tables).combine_chunks()
+    origins = np.repeat(np.arange(len(files)), [part.num_rows for part in tables])
     for name in (*PARTITION_COLUMNS, PATH):
         if name in schema.names and name not in table.column_names:
-            values = (pa.repeat(getattr(f, name), t.num_rows) for f, t in zip(files, tables, strict=True))
-            table = table.append_column(name, pa.concat_arrays(list(values)))
+            table = table.append_column(name, pa.array([getattr(f, name) for f in files], pa.string()).take(origins))
     return conform(table, schema)
 
 
-def _read_file(dataset: Dataset, file: DataFile, names: Sequence[str]) -> pa.Table:
-    reader = pq.ParquetReader()
-    reader.open(pa.BufferReader(dataset.read(file.path)), pre_buffer=False)
+def _column_places(reader: pq.ParquetReader, file: DataFile, names: Sequence[str]) -> list[int]:
     stored = [path[0] for path in reader.column_paths]
     from_path = {PATH, *(name for name in PARTITION_COLUMNS if getattr(file, name) is not None)}
     known = from_path.union(stored)
     if lacking := [name for name in (*PARTITION_COLUMNS, *REQUIRED_COLUMNS) if name not in known]:
         raise ValueError(f"it lacks the required {', '.join(lacking)}")
     wanted = set(names) - from_path
-    return reader.read_all([place for place, name in enumerate(stored) if name in wanted], use_threads=False)
+    return [place for place, name in enumerate(stored) if name in wanted]
 
 
 def files_by_run(dataset: Dataset) -> dict[str | None, list[DataFile]]:

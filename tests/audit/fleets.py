@@ -1,0 +1,56 @@
+"""Made-up rows with the required columns alone, unless a test adds more."""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.audit.thresholds import Thresholds
+from orchestrator.audit.verdicts import assess, judge
+
+BURST = "bf16-8192x8192x8192-burst"
+UNRATED = "Prototype-9"  # no table knows it, so only peers and the past can judge it
+
+
+def row(device, value, run=99, per_host=8, **more):
+    return {
+        "run_id": f"r{run}",
+        "measured_at": datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=run),
+        "host": f"gpu-{device // per_host}",
+        "accelerator": "H100-SXM",
+        "device_id": f"GPU-{device}",
+        "family": "gemm",
+        "case_name": BURST,
+        "status": "ok",
+        "value": value,
+        "unit": "TFLOP/s",
+    } | more
+
+
+def fleet(values, **more):
+    return [row(device, value, **more) for device, value in enumerate(values)]
+
+
+def healthy(devices, rate=790, spread=0.008, seed=0):
+    return list(rate * np.random.default_rng(seed).normal(1, spread, devices))
+
+
+def runs_of(values, device=0, **more):
+    return [row(device, value, run, **more) for run, value in enumerate(values)]
+
+
+def evidence(rows, history=(), **thresholds):
+    return assess(pd.DataFrame(rows), pd.DataFrame(history) if len(history) else None, Thresholds(**thresholds))
+
+
+def audit(rows, history=(), scope=None, **thresholds):
+    return judge("r99", evidence(rows, history, **thresholds), scope)
+
+
+def flagged(*arguments, **options):
+    return {d.device_id: d.verdict for d in audit(*arguments, **options).devices if d.verdict != "pass"}
+
+
+def store(folder, rows):
+    """As another tool would."""
+    pd.DataFrame(rows).to_parquet(folder, partition_cols=["host", "accelerator"])

@@ -1,0 +1,41 @@
+import pandas as pd
+import pytest
+
+from orchestrator.audit.compare import compare
+from tests.audit.fleets import fleet, healthy, row
+
+
+def compared(a, b):
+    return compare(pd.DataFrame(a), pd.DataFrame(b))
+
+
+def test_the_same_devices_show_a_change_smaller_than_their_spread():
+    rates = healthy(16, spread=0.03)
+    result = compared(fleet(rates, driver_version="570"), fleet([0.98 * r for r in rates], driver_version="580"))
+    (case,) = result.cases
+    assert (case["by"], case["result"], case["change"]) == ("device", "slower", pytest.approx(-0.02))
+    assert result.software == [{"name": "driver", "a": ["570"], "b": ["580"]}]
+
+
+def test_one_changed_device_is_named_though_the_fleet_is_the_same():
+    result = compared(fleet([790] * 16), fleet([700] + [790] * 15))
+    assert result.cases[0]["result"] == "same"
+    assert [d["device_id"] for d in result.devices if d["result"] != "same"] == ["GPU-0"]
+
+
+@pytest.mark.parametrize(
+    ("devices", "gain", "result"), [(32, 1.05, "faster"), (32, 1, "same"), (1, 1.03, "cannot tell")]
+)
+def test_other_devices_are_compared_by_model(devices, gain, result):
+    other_site = [row(100 + n, gain * rate) for n, rate in enumerate(healthy(devices, seed=1))]
+    (case,) = compared(fleet(healthy(devices)), other_site).cases
+    assert (case["by"], case["result"]) == ("model", result)
+
+
+def test_noise_hides_a_difference():
+    assert compared([row(0, 790, noise=0.1)], [row(0, 740, noise=0.1)]).cases[0]["result"] == "cannot tell"
+
+
+def test_what_cannot_be_compared_is_listed():
+    result = compared([row(0, 790), row(1, 790)], [row(0, 700, family_version=2), row(1, None, status="wrong")])
+    assert result.cases == [] and result.failing == {"a": [], "b": ["gpu-0 GPU-1"]} and len(result.unmatched["b"]) == 1

@@ -1,0 +1,173 @@
+"""Peers, the device's own past, and what its model reaches."""
+
+import math
+
+import numpy as np
+import pytest
+
+from orchestrator.audit import expectations
+from orchestrator.hardware import peaks
+from tests.audit.fleets import BURST, UNRATED, audit, flagged, fleet, healthy, row, runs_of
+
+
+def test_a_gpu_at_a_third_of_its_speed_is_named_and_the_exit_status_is_1():
+    result = audit(fleet([263, *healthy(7)]))
+    worst = result.devices[0]
+    assert (worst.device_id, worst.verdict, result.exit_status()) == ("GPU-0", "fail", 1)
+    assert "67% below 7 peers" in worst.findings[0].message and result.hosts_to_drain() == ["gpu-0"]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([100, 99], {}),
+        ([80, 100], {"GPU-0": "fail"}),
+        ([80, 100, 99], {"GPU-0": "fail"}),
+        ([97, 100, 101], {}),
+        ([100] * 8, {}),
+        ([99.9] + [100] * 7, {}),
+        ([94] + [100] * 7, {"GPU-0": "warn"}),
+        ([90] + [100] * 7, {"GPU-0": "fail"}),
+        ([70, 71, 100, 101], {"GPU-0": "fail", "GPU-1": "fail"}),
+        ([88, 94, 100, 106, 112, 97, 103, 91], {}),
+    ],
+)
+def test_few_or_identical_peers_give_sensible_answers(values, expected):
+    assert flagged(fleet(values, accelerator=UNRATED)) == expected
+
+
+def test_thresholds_move_the_verdict():
+    rows = fleet([93] + [100] * 7, accelerator=UNRATED)
+    assert flagged(rows, fail_below=0.06) == {"GPU-0": "fail"} and flagged(rows, warn_below=0.08) == {}
+    assert (audit(rows).exit_status(), audit(rows).exit_status(strict=True)) == (0, 1)
+
+
+def test_only_like_is_compared_with_like():
+    slower_model = [row(8 + n, 270, accelerator="A100-SXM4-80GB") for n in range(8)]
+    newer_version = [row(16 + n, 690, family_version=2) for n in range(8)]
+    assert flagged(fleet(healthy(8)) + slower_model + newer_version) == {}
+
+
+@pytest.mark.parametrize("value", [0.0, -5.0, math.nan, math.inf, None])
+def test_no_valid_rate_never_passes_even_where_all_agree(value):
+    assert set(flagged(fleet([value] * 4, accelerator=UNRATED)).values()) == {"fail"}
+    assert flagged(fleet([value, *healthy(7)])) == {"GPU-0": "fail"}
+
+
+@pytest.mark.parametrize(("model", "devices"), [("H100-SXM", 2), ("H100-SXM", 16), (UNRATED, 3), (UNRATED, 16)])
+def test_a_reading_ten_times_too_high_is_suspect_and_moves_nobody(model, devices):
+    rows = fleet([7900, *healthy(devices - 1)], accelerator=model)
+    assert flagged(rows) == {"GPU-0": "warn"} and audit(rows).devices[0].findings[0].kind == "suspect"
+    assert flagged(fleet(healthy(devices), accelerator=model), [r | {"run_id": "r1"} for r in rows]) == {}
+
+
+@pytest.mark.parametrize(
+    ("model", "case", "value", "verdict"),
+    [
+        ("H100-SXM", BURST, 786, None),
+        ("H100-SXM", BURST, 600, "warn"),
+        ("H100-SXM", BURST, 400, "fail"),
+        ("H100-SXM", "bf16-8192x8192x8192-sustained", 666, None),
+        ("H100-SXM", "int8-8192x8192x8192-burst", 955, None),
+        ("H100-SXM", "bf16-512x512x512-burst", 72, None),
+        ("H100-SXM", "bf16-8191x8191x8191-burst", 150, None),
+        ("MI300X", BURST, 640, None),  # half of its peak, which would fail an H100
+        ("RTX-5090", BURST, 242, None),
+        ("TPU-v5e", BURST, 100, None),
+        ("TPU-v5e", BURST, 20, "fail"),
+        (UNRATED, BURST, 1, None),
+    ],
+)
+def test_a_lone_device_or_a_uniform_fleet_is_judged_by_its_model(model, case, value, verdict):
+    for devices in (1, 8):
+        found = flagged(fleet([value] * devices, accelerator=model, case_name=case))
+        assert list(found.values()) == ([verdict] * devices if verdict else [])
+
+
+def test_a_device_with_no_reference_at_all_says_so():
+    assert "no peer" in audit([row(0, 1, accelerator=UNRATED)]).notes[0]
+
+
+@pytest.mark.parametrize("family", ["kernels", "float8", "integrity", "train-torch"])
+def test_only_the_vendors_gemm_is_held_to_the_peak(family):
+    assert flagged([row(0, 40, family=family, peak_tflops=989.4)]) == {}
+
+
+def test_each_device_of_a_mixed_host_has_its_own_peak():
+    assert flagged([row(0, 790), row(1, 270, accelerator="A100-SXM4-80GB")]) == {}
+
+
+def test_memory_is_held_to_its_model():
+    copy = {"family": "memory", "case_name": "copy-1GiB", "unit": "GB/s"}
+    assert flagged([row(0, 3020, **copy)]) == {} and flagged([row(0, 1500, **copy)]) == {"GPU-0": "fail"}
+
+
+def test_every_expectation_is_of_a_known_peak():
+    for model, work in expectations.table():
+        assert work == "memory" or work in peaks.resolve(model).tflops, (model, work)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "now", "verdict"),
+    [
+        ([100], 97, "warn"),
+        ([100, 100.2, 99.9], 97, "warn"),
+        ([100, 100.2, 99.9], 99, None),
+        ([100, 100.2, 99.9], 85, "fail"),
+        ([100, 100] + [96] * 12, 96, "warn"),  # staying slow makes no new normal
+        ([100, 99.5, 99, 98.5, 98, 97.5, 97], 96.5, "warn"),  # nor does creeping down
+        ([100, 120, 100], 100, None),
+        ([100, 93, 104, 95, 102], 94, None),
+        ([90, 90, 100, 100], 100, None),
+    ],
+)
+def test_a_device_is_held_to_its_own_past(earlier, now, verdict):
+    found = flagged([row(0, now, accelerator=UNRATED)], runs_of(earlier, accelerator=UNRATED))
+    assert found.get("GPU-0") == verdict
+
+
+def test_the_past_follows_the_card_and_not_the_slot_or_an_older_version():
+    assert flagged([row(0, 760, host="elsewhere")], runs_of([790, 790])) == {"GPU-0": "warn"}
+    assert flagged([row(0, 760, family_version=2)], runs_of([790, 790], family_version=1)) == {}
+
+
+def test_a_power_controllers_swing_hides_no_drop_but_real_noise_does():
+    sustained = {"case_name": "bf16-8192x8192x8192-sustained", "noise": 0.027}
+    assert flagged([row(0, 660, **sustained)], runs_of([681, 680], **sustained)) == {"GPU-0": "warn"}
+    assert flagged([row(0, 690, noise=0.15), *fleet(healthy(8))[1:]]) == {}
+
+
+@pytest.mark.parametrize("devices", [1, 4, 512])
+def test_a_healthy_fleet_with_many_cases_comes_out_clean(devices):
+    random = np.random.default_rng(devices)
+    silicon = random.normal(1, 0.01, devices)
+    work = [{"case_name": f"case-{n}", "family": "kernels"} for n in range(24)]
+    work += [{"case_name": "gpt2-eager", "family": "train-torch", "unit": "tokens/s"}]
+
+    def run(number):
+        return [
+            row(d, 500 * silicon[d] * random.normal(1, 0.06 if "unit" in case else 0.005), number, **case)
+            for d in range(devices)
+            for case in work
+        ]
+
+    assert flagged(run(9), run(1) + run(2) + run(3)) == {}
+
+
+@pytest.mark.parametrize("hosts", [1, 2, 3, 12])
+def test_noisy_shared_cpus_do_not_fail(hosts):
+    random = np.random.default_rng(hosts)
+    cpu = {"accelerator": "Some-Core-2c", "device_kind": "cpu", "per_host": 1, "noise": 0.02}
+
+    def run(number):
+        return [
+            row(d, random.uniform(0.03, 0.1), number, case_name=f"c{n}", **cpu) for d in range(hosts) for n in range(9)
+        ]
+
+    assert "fail" not in flagged(run(9), run(1) + run(2) + run(3)).values()
+
+
+def test_a_cpu_that_stays_under_half_of_its_peers_fails():
+    cpu = {"accelerator": "Some-Core-2c", "device_kind": "cpu", "per_host": 1}
+    rows = fleet([0.03, 0.1, 0.09], **cpu)
+    assert flagged(rows) == {"GPU-0": "warn"} and flagged([*rows, row(0, 0.03, attempt=2, **cpu)]) == {"GPU-0": "fail"}

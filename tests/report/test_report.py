@@ -1,0 +1,76 @@
+import io
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from benchmarks.audit_scale import write_run
+from orchestrator.errors import UsageError
+from orchestrator.report import plots
+from orchestrator.report.page import write_report
+from orchestrator.report.summary import print_summary
+from orchestrator.report.text import new_console
+from orchestrator.results.dataset import Dataset
+from orchestrator.review import review_run
+from tests.audit.fleets import audit, fleet, healthy, row, store
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.text = [], ""
+        review = review_run(Dataset(folder), None)
+        write_report(folder / "_r.html", review.audit, review.evidence, review.run.summary)
+        self.feed((folder / "_r.html").read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def values(self, tag, name):
+        return [attributes[name] for found, attributes in self.tags if found == tag and name in attributes]
+
+
+def test_a_full_run_has_every_section_and_needs_no_network(tmp_path):
+    for number in (1, 2):
+        write_run(tmp_path, number, hosts=4, per_host=4, faults=number == 2)
+    page = Page(tmp_path)
+    sections = "verdicts map spread history models sweep kernels float8 training burn-in cases"
+    assert page.values("section", "id") == sections.split() and len(page.values("a", "data-v")) == 16
+    assert "check its cooling" in page.text and "1.60×" in page.text and "37.2% MFU" in page.text
+    addresses = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
+    assert all(address.startswith(("data:", "#")) for address in addresses) and not re.search("https?:", page.text)
+
+
+def test_names_and_messages_stay_text(tmp_path):
+    odd = '"><script>alert(1)</script>$\\oops$'
+    rows = fleet([400, 790, 790], host=odd, accelerator=odd, family=odd, case_name=odd)
+    earlier = [r | {"run_id": "r1", "value": 790, "measured_at": row(0, 0, run=1)["measured_at"]} for r in rows]
+    Dataset(tmp_path).append([*earlier, *rows, row(3, None, status="error", message=odd)])
+    page = Page(tmp_path)
+    assert [tag for tag, _ in page.tags].count("script") == 1 and odd in page.text
+
+
+def test_a_run_without_a_rate_has_a_page_but_no_sweep(tmp_path):
+    store(tmp_path, [row(0, None, status="unavailable", message="busy")])
+    assert "busy" in Page(tmp_path).text
+    review = review_run(Dataset(tmp_path), None)
+    with pytest.raises(UsageError, match="no GEMM rate"):
+        write_report(tmp_path / "x.png", review.audit, review.evidence, review.run.summary)
+
+
+def test_the_sweep_has_the_peak_as_a_line_and_its_best_point_marked():
+    rows = [row(0, rate, case_name=f"bf16-{n}x{n}x{n}-burst") for n, rate in ((1024, 358), (4096, 800), (8192, 790))]
+    (ax,) = plots.sweep(audit(rows).measurements).axes
+    lines = {line.get_label(): line.get_xydata().tolist() for line in ax.lines}
+    assert lines["best"] == [pytest.approx([4096, 800])] and lines["peak: 989.4"][0][1] == 989.4
+
+
+def test_the_summary_of_thousands_of_devices_fits_a_screen_or_two():
+    rates = [rate * (0.5 + n / 20_000 if n % 10 == 0 else 1) for n, rate in enumerate(healthy(4096))]
+    printed = io.StringIO()
+    print_summary(new_console(printed), audit(fleet(rates)))
+    lines = printed.getvalue().splitlines()
+    assert len(lines) < 60 and "410 fail, 3,686 pass" in lines[-1] and "more devices, on gpu-" in printed.getvalue()

@@ -1,0 +1,136 @@
+"""Other tools' files, the cache, and the bounded history, through real Parquet."""
+
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from orchestrator.results import cache, history
+from orchestrator.results import manifest as manifests
+from orchestrator.results.dataset import Dataset
+from orchestrator.results.read import read_files
+from orchestrator.results.runs import list_runs
+from orchestrator.review import audit_run, review_run, suspects
+from tests.audit.fleets import BURST, fleet, row, store
+
+
+def record(dataset, rows, **plan):
+    """Stores the rows of one run with its manifest, as `run` does."""
+    plan = {"preset": "quick", "families": [{"family": {"name": "gemm"}}], "tags": {}} | plan
+    manifest = manifests.Manifest(rows[0]["run_id"], rows[0]["measured_at"].isoformat(), plan, finished=True)
+    for r in rows:
+        manifest.expect(r["host"], r["accelerator"], r["device_id"], None, {r["family"]: [r["case_name"]]})
+    manifests.save(dataset, manifest)
+    dataset.append(rows)
+
+
+class Watched(Dataset):
+    def __init__(self, location):
+        super().__init__(location)
+        self.opened = []
+
+    def read(self, path):
+        self.opened += [path] * path.endswith(".parquet")
+        return super().read(path)
+
+
+def verdicts(dataset, run_id=None):
+    return [device.verdict for device in review_run(dataset, run_id).audit.devices]
+
+
+def test_other_tools_types_are_understood(tmp_path):
+    table = pa.Table.from_pylist([row(0, 790)]).drop_columns(["measured_at", "value", "status"])
+    for name, column in {
+        "measured_at": pa.array([datetime(2026, 1, 1)], pa.timestamp("ns")),
+        "value": pa.array([790], pa.int32()),
+        "status": pa.array(["ok"]).dictionary_encode(),
+        "attempt": pa.array([float("nan")]),
+        "throttle_reasons": pa.array([["sw_power_cap", "hw_slowdown"]]),
+        "tags": pa.array([[("site", "a")]], pa.map_(pa.string(), pa.string())),
+        "noise": pa.array(["low"]),
+        "message": pa.nulls(1),
+    }.items():
+        table = table.append_column(name, column)
+    pq.write_table(table, tmp_path / "theirs.parquet")
+    dataset = Dataset(tmp_path)
+    (stored,) = read_files(dataset, dataset.data_files()).table.to_pylist()
+    assert (stored["measured_at"], stored["value"]) == (datetime(2026, 1, 1, tzinfo=UTC), 790.0)
+    assert (stored["attempt"], stored["noise"], stored["throttle_reasons"]) == (None, None, "sw_power_cap,hw_slowdown")
+    assert list_runs(dataset)[0].tags == {"site": "a"} and verdicts(dataset) == ["warn"]
+
+
+def test_the_latest_run_is_by_its_first_row_and_a_later_run_is_no_history(tmp_path):
+    late_row = row(0, 790, run=50, run_id="z-old", case_name="other")
+    store(tmp_path, [row(0, 790, run=1, run_id="z-old"), late_row, row(0, 760, run=2), row(0, 830, run=3)])
+    dataset = Dataset(tmp_path)
+    assert review_run(dataset, None).run.run_id == "r3"
+    assert (verdicts(dataset, "z-old"), verdicts(dataset, "r2")) == (["pass"], ["warn"])
+
+
+def test_a_long_history_is_read_in_part_and_keeps_its_healthy_beginning(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "FILE_BUDGET", 0)
+    dataset = Watched(tmp_path)
+    for run in range(10, 40):
+        record(dataset, [row(0, 790 if run < 12 else 760, run)])
+    for run in range(40, 50):  # of another host, and of another case: they must not crowd out the rest
+        record(dataset, [row(8, 790, run) if run % 2 else row(0, 790, run, case_name="other")])
+    record(dataset, [row(0, 760)])
+    assert verdicts(dataset) == ["warn"] and len(dataset.opened) == 4
+
+
+def test_a_host_that_looks_slow_gets_a_longer_history_than_the_fleet_can_afford(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "FILE_BUDGET", 8)
+    dataset = Dataset(tmp_path)
+    for run in (1, 2, 3, 4, 99):
+        record(dataset, fleet([760 if run == 99 else 790] + [790] * 7, run=run, per_host=1))
+    assert list(review_run(dataset, None).audit.measurements.past_runs) == [4] + [2] * 7
+
+
+def test_the_stored_thresholds_apply_unless_overridden(tmp_path):
+    dataset = Dataset(tmp_path)
+    record(dataset, fleet([740, 790, 790]), audit={"fail_below": 0.06})
+    assert audit_run(dataset, "r99")[0].exit_status() == 1
+    assert review_run(dataset, None, {"fail_below": 0.2}).audit.exit_status() == 0
+    assert suspects(dataset, "r99") == {("GPU-0", "gemm", BURST)}
+
+
+def test_a_run_with_no_rows_yet_is_untested(tmp_path):
+    dataset = Dataset(tmp_path)
+    record(dataset, [row(0, 790)])
+    next(tmp_path.rglob("*.parquet")).unlink()
+    assert verdicts(dataset) == ["untested"] and suspects(dataset, "r99") == set()
+
+
+def test_a_damaged_manifest_is_named_and_its_rows_are_still_judged(tmp_path):
+    dataset = Dataset(tmp_path)
+    record(dataset, [row(0, 790)])
+    dataset.write("_runs/_r99.json", b"{")
+    audit = review_run(dataset, None).audit
+    assert (audit.devices[0].verdict, list(audit.damaged_files), audit.exit_status()) == (
+        "pass",
+        ["_runs/_r99.json"],
+        3,
+    )
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_the_cache_follows_the_files(tmp_path, monkeypatch, ours):
+    monkeypatch.setattr(cache, "MIN_FILES", 1)
+    dataset = Watched(tmp_path)
+    record(dataset, [row(0, 790)]) if ours else store(tmp_path, [row(0, 790)])
+    assert verdicts(dataset) == ["pass"]
+    first = set(tmp_path.rglob("*.parquet"))
+    dataset.opened.clear()
+    dataset.append([row(0, None, status="wrong", attempt=2)])
+    assert verdicts(dataset) == ["fail"]
+    assert not ours or len(dataset.opened) == 1
+    (set(tmp_path.rglob("*.parquet")) - first).pop().unlink()
+    assert verdicts(dataset) == ["pass"]
+    (cached,) = tmp_path.glob("_cache/_*.cache")
+    cached.write_bytes(b"torn")
+    assert verdicts(dataset) == ["pass"]
+    cached.unlink()
+    cached.parent.rmdir()
+    cached.parent.touch()  # nothing can be written there
+    assert verdicts(dataset) == ["pass"]
