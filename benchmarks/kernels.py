@@ -4,26 +4,18 @@ python benchmarks/kernels.py [--variants hopper triton] [--sizes 4096 8192] [--m
 """
 
 import argparse
-import contextlib
+import importlib.machinery
+import importlib.util
 import statistics
 import sys
 from collections import defaultdict
+from pathlib import Path
+
+from kernels_timing import first_gpu, tflops
 
 from fleet_kernels.variants import VARIANTS
-from orchestrator.hardware import probe
-from orchestrator.hardware.peaks import with_peak
-from orchestrator.worker.clocks import EventClock
-from orchestrator.worker.timing import measure
 from tasks import kernels
-from tasks.spec import Burst, Device, Sustained, Workload
-
-
-def tflops(workload: Workload, mode: Burst | Sustained) -> float:
-    workload.step()
-    workload.check()
-    seconds = measure(workload, mode, EventClock(), contextlib.nullcontext).seconds
-    workload.check()
-    return workload.flops / seconds / 1e12
+from tasks.spec import Burst, Device, Sustained
 
 
 def compare(variants: list[str], size: int, mode: Burst | Sustained, rounds: int, device: Device) -> dict[str, float]:
@@ -43,14 +35,6 @@ def compare(variants: list[str], size: int, mode: Burst | Sustained, rounds: int
     return ratios
 
 
-def first_gpu() -> Device:
-    for found in probe.discover():
-        if found.device.kind in kernels.KINDS:
-            print(found.device.name)
-            return with_peak(found.device, {})
-    sys.exit("this benchmark needs a GPU")
-
-
 def main() -> None:
     modes = {"burst": Burst(), "sustained": Sustained(settle_s=1, measure_s=1)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -67,5 +51,16 @@ def main() -> None:
             print(f"{mode:9} geometric mean over the sizes: {name:16} {mean:.3f}×")
 
 
+def step_aside() -> None:
+    """When another script of this folder imports transformers, this file hides the package `kernels` that it needs."""
+    elsewhere = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).resolve().parent]
+    spec = importlib.machinery.PathFinder.find_spec("kernels", elsewhere)
+    if spec and spec.origin:
+        sys.modules["kernels"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["kernels"])
+
+
 if __name__ == "__main__":
     main()
+else:
+    step_aside()

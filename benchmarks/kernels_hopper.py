@@ -7,8 +7,9 @@ import sys
 from dataclasses import asdict, replace
 from functools import partial
 
+from kernels_timing import first_gpu, tflops
+
 from fleet_kernels import hopper
-from kernels import first_gpu, tflops  # the script beside this one
 from tasks import kernels, kernels_torch
 from tasks.spec import Burst
 

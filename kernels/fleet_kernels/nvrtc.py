@@ -32,7 +32,7 @@ def defines(macros: Mapping[str, object]) -> str:
 def build(source: str, arch: str) -> Binary:
     log = io.StringIO()
     try:
-        # A build takes under a second, and one from the driver's cache would come without its log.
+        # A build from the driver's cache would come without its log.
         options = ProgramOptions(arch=arch, std="c++17", ptxas_options=["-v"], no_cache=True)
         code = Program(source, "c++", options).compile("cubin", logs=log).code
     except DynamicLibNotFoundError as error:

@@ -1,6 +1,8 @@
 """Every kernel on a real card. To check their memory accesses too:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/fleet_kernels/test_on_gpu.py -k small
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no python -m pytest THIS_FILE -k small
+
+Without that option it also reports cuda.bindings' probes for functions that the driver lacks.
 """
 
 from functools import partial
