@@ -33,10 +33,10 @@ class Cli:
         self.results = folder / "results"
         self.mark = uuid.uuid4().hex  # every process that a command starts inherits it
         self.env = os.environ | {"RAY_ADDRESS": "local", "HF_HUB_OFFLINE": "1", "FLEETMARK_TEST_MARK": self.mark}
-        self.prefix = []
+        self.prefix, self.python = [], sys.executable
 
     def start(self, *arguments, **options):
-        command = [*self.prefix, sys.executable, "-m", "orchestrator", *map(str, arguments)]
+        command = [*self.prefix, self.python, "-m", "orchestrator", *map(str, arguments)]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **streams | options)
 

@@ -89,6 +89,19 @@ def test_a_stopped_run_keeps_its_rows_and_is_resumed(cli, stop):
     assert (list(rows.case_name), rows.run_id.nunique()) == (["0-ok", "1-wait", "2-ok"], 1)
 
 
+def test_slowness_that_does_not_repeat_keeps_both_attempts_and_is_no_failure(cli):
+    gate = cli.folder / "gate"
+    arguments = ["run", *scripted("ok", "stumble"), "--set", f"scripted.gate={gate}"]
+    gate.touch()
+    cli(*arguments)
+    gate.unlink()
+    assert "1 slow case once more" in cli(*arguments).stdout
+    rows = cli.rows()
+    latest = rows[rows.run_id == rows.run_id.iloc[-1]]
+    assert list(zip(latest.case_name, latest.attempt, strict=True)) == [("0-ok", 1), ("1-stumble", 1), ("1-stumble", 2)]
+    assert latest.value.iloc[2] > 2 * latest.value.iloc[1]
+
+
 def test_two_runs_share_a_dataset_at_once(cli):
     processes = [cli.start("run", *scripted("ok", "ok")) for _ in range(2)]
     assert [(process.communicate(), process.returncode)[1] for process in processes] == [0, 0]

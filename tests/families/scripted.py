@@ -19,7 +19,6 @@ SEEN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TPU_VISIBLE_CH
 class Settings(BaseSettings):
     steps: Names = ("ok",)
     gate: str = "/nonexistent"  # a `wait` case waits until this file exists
-    step_s: float = 0.05
     wait_on: str = ""  # if given, only on this host
 
 
@@ -69,7 +68,7 @@ def prepare(case, device):
             os._exit(0)
         if case.action == "hang":
             ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL
-        time.sleep(case.settings.step_s * (3 if is_slow else 1))
+        time.sleep(0.25 if is_slow else 0.05)
 
     def check():
         if case.action == "wrong" or (case.action == "drift" and len(steps) > 1):

@@ -41,5 +41,5 @@ def test_a_cut_link_is_held_against_its_host_and_not_the_partner(site):
     # Only the collectives' ports are cut: a host that Ray loses too is simply `untested`.
     bad.run("ip rule add dport 20000-29999 blackhole && ip rule add sport 20000-29999 blackhole")
     audit = head.cli().json(*COLLECTIVES, "--set", "collectives.timeout_s=12", status=1)
-    assert verdicts(audit) == {"a": "pass", "b": "fail", "c": "pass", "d": "pass"}
+    assert verdicts(audit) == {"a": "pass", "b": "fail", "c": "pass", "d": "pass"}, audit
     assert "check this host's network" in audit["devices"][0]["findings"][0]["message"]

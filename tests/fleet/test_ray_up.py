@@ -1,5 +1,6 @@
 """The two commands as typed, from a laptop, on a head and two workers that `ray up` starts over SSH."""
 
+import re
 import shutil
 import signal
 
@@ -48,6 +49,28 @@ def test_devices_works_from_the_laptop_and_on_the_head(site):
     assert {device["host"] for device in cli.json("devices")} == NODES
     done = head.cli()("devices")
     assert "runs on this machine" in done.stdout.splitlines()[0] and all(name in done.stdout for name in NODES)
+
+
+def test_the_manuals_own_family_runs_on_a_worker_as_a_file_and_as_an_entry_point(site):
+    cli, *_ = site
+    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs" / "architecture.md").read_text(), re.DOTALL)[1]
+    (cli.folder / "softmax.py").write_text(example)
+    packages = cli.folder / "site"
+    for path, text in {
+        "mine/__init__.py": "",
+        "mine/family.py": example,
+        "mine-1.dist-info/METADATA": "Name: mine\nVersion: 1\n",
+        "mine-1.dist-info/entry_points.txt": "[fleetmark.families]\ninstalled = mine.family\n",
+    }.items():
+        (packages / path).parent.mkdir(parents=True, exist_ok=True)
+        (packages / path).write_text(text)
+    cli.env["PYTHONPATH"] = str(packages)
+    families = ["--family", "softmax.py", "--set", "softmax.rows=512", "--family", "installed"]
+    cli("run", *families, "--host", "worker-2", "--results", "own")
+    assert cli.rows("own")[["host", "family", "case_name", "status"]].to_numpy().tolist() == [
+        ["worker-2", "installed", "fp32-4096", "ok"],
+        ["worker-2", "softmax", "fp32-512", "ok"],
+    ]
 
 
 def test_the_audit_goes_on_without_the_laptop_and_keeps_its_exit_status(site):
