@@ -63,13 +63,13 @@ class Settings(BaseSettings):
     filter: Names = ()  # globs of shape names
     limit: Count | None = None  # of float8 cases; each brings its bf16 case along
     compile: bool = True
-    fast_accum: Switch = "on"  # in the forward product
+    fast_accum: Switch = "on"  # in all three products
     scaling: Annotated[str, one_of("scaling", ("tensorwise", "rowwise"), {"axiswise": "rowwise"})] = "tensorwise"
     scaling_type_input: ScalingType = "dynamic"
     scaling_type_weight: ScalingType = "dynamic"
     scaling_type_grad_output: ScalingType = "dynamic"
     emulate: bool = False  # round to float8 and multiply in fp32, on any hardware
-    measure_s: Annotated[Seconds, Field(gt=0)] = 1  # after three quarters as long to settle
+    measure_s: Annotated[Seconds, Field(gt=0)] = 1  # after half as long to settle
 
     def disabled(self) -> list[str]:
         operands = ("input", "weight", "grad_output")
@@ -150,7 +150,7 @@ def _case(
     can_run = "fp8" in device.dtypes or settings.emulate
     return LinearCase(
         name="-".join([*words, "compiled" if settings.compile else "eager"]),
-        timing=Sustained(0.75 * settings.measure_s, settings.measure_s),
+        timing=Sustained(0.5 * settings.measure_s, settings.measure_s),
         implementation="torchao" if recipe else "torch",
         dtype="fp8" if recipe else "bf16",
         peak_dtype="fp32" if is_emulated else None,

@@ -1,5 +1,6 @@
 """Forward and backward of one linear layer, in bf16 or as torchao's float8 linear, with its check."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,7 @@ from torchao.float8 import (
 
 from tasks import inductor
 from tasks.float8 import CHECKED_ELEMENTS, LinearCase, Recipe
+from tasks.float8_tiles import fixed_tiles
 from tasks.gemm_torch import check_product
 from tasks.spec import Device, Unsupported, Workload, WrongResult
 
@@ -31,14 +33,17 @@ def workload(case: LinearCase, device: Device) -> Workload:
     )
     layer = build_layer(weight, case.recipe)
     inductor.forget_compiled()
-    forward = inductor.compiled(layer) if case.compiled else layer
+    # Inductor's rewrites find nothing in one layer, and take seconds to load.
+    forward = inductor.compiled(layer, pattern_matcher=False, shape_padding=False) if case.compiled else layer
+    is_tensorwise = case.recipe and case.recipe.scaling == "tensorwise"
+    tiles = fixed_tiles if is_tensorwise and device.kind == "cuda" else nullcontext
     leaves = (x.detach().requires_grad_(), layer.weight)
     latest: list[torch.Tensor] = []
 
     def step() -> None:
         latest.clear()
         try:
-            with inductor.compiler_failure_as_unavailable():
+            with inductor.compiler_failure_as_unavailable(), tiles():
                 output = forward(leaves[0])
                 latest.extend([output.detach(), *torch.autograd.grad(output, leaves, grad_output)])
         except RuntimeError as error:
@@ -77,6 +82,7 @@ def _config(recipe: Recipe) -> Float8LinearConfig:
         is_cast = recipe.disabled not in (operand, partner)
         return dynamic if is_cast else CastConfig(ScalingType.DISABLED, target_dtype=dynamic.target_dtype)
 
+    product = Float8GemmConfig(use_fast_accum=recipe.fast_accum)
     return replace(
         base,
         cast_config_input=cast("input", "weight"),
@@ -85,7 +91,9 @@ def _config(recipe: Recipe) -> Float8LinearConfig:
         cast_config_weight_for_grad_input=cast("weight", "grad_output"),
         cast_config_input_for_grad_weight=cast("input", "grad_output"),
         cast_config_grad_output_for_grad_weight=cast("grad_output", "input"),
-        gemm_config_output=Float8GemmConfig(use_fast_accum=recipe.fast_accum),
+        gemm_config_output=product,
+        gemm_config_grad_input=product,
+        gemm_config_grad_weight=product,
         emulate=recipe.emulate,
     )
 

@@ -9,7 +9,8 @@ import torch._dynamo
 from tasks.spec import Unavailable
 
 # Graphs of a few kernels are built sooner than Inductor's pool of compiler processes starts.
-OPTIONS = {"compile_threads": 1}
+# Timing several versions of each elementwise kernel gains nothing here, and lets equal cards choose differently.
+OPTIONS = {"compile_threads": 1, "triton.autotune_pointwise": False}
 
 
 def compiled(function: Callable, **options: object) -> Callable:

@@ -70,6 +70,5 @@ def check_learning(train_on_same_batch: Callable[[], float]) -> None:
         recent = losses[-FALLS_IN_A_ROW - 1 :]
         if sum(a > b for a, b in itertools.pairwise(recent)) == FALLS_IN_A_ROW and losses[-1] < losses[0] - MIN_FALL:
             return
-    raise WrongResult(
-        f"the loss does not fall on a repeated batch: {losses[0]:.4f} at first, {losses[-1]:.4f} after {MAX_REPEATS} steps"
-    )
+    course = f"{losses[0]:.4f} at first, {losses[-1]:.4f} after {MAX_REPEATS} steps"
+    raise WrongResult(f"the loss does not fall on a repeated batch: {course}")

@@ -97,7 +97,6 @@ class GptCase(Case):
 
 def cases(settings: Settings, device: Device) -> Iterator[GptCase]:
     described = describe(settings, device)
-    has_dtype = described.dtype in (*device.dtypes, "fp32")  # a TPU makes an fp32 product of several in bf16
     baseline = None
     for devices in dict.fromkeys(device.node_devices if on else 1 for on in positions(settings.data_parallel)):
         name = "-".join([*_words(described), *([f"dp{devices}"] if devices > 1 else []), *settings.timing_words()])
@@ -110,7 +109,7 @@ def cases(settings: Settings, device: Device) -> Iterator[GptCase]:
             dtype=described.dtype,
             memory_bytes=described.memory_bytes,
             baseline=baseline,
-            skip=None if has_dtype else f"{device.model} has no hardware for {described.dtype} matrix products",
+            skip=_why_not(described.dtype, device),
             layout="node" if devices > 1 else "parallel",
             training=described,
             devices=devices,
@@ -127,7 +126,8 @@ def prepare(case: GptCase, device: Device) -> Workload:
 def describe(settings: Settings, device: Device) -> Training:
     """Fills in what the settings leave to the device."""
     on_cpu = device.kind == "cpu"
-    values = {field.name: getattr(settings, field.name) for field in fields(Training)} | settings.sizes(on_cpu)
+    values = {field.name: getattr(settings, field.name) for field in fields(Training)}
+    values.update(settings.sizes(on_cpu))
     halves = (dtype for dtype in ("bf16", "fp16") if dtype in device.dtypes and not on_cpu)
     values["dtype"] = settings.dtype or next(halves, "fp32")
     values["sequence"] = settings.sequence or (128 if on_cpu else 1024)
@@ -142,8 +142,14 @@ def describe(settings: Settings, device: Device) -> Training:
     return replace(described, micro_batch=settings.micro_batch or by_default)
 
 
+def _why_not(dtype: str, device: Device) -> str | None:
+    if dtype not in (*device.dtypes, "fp32"):  # a TPU makes an fp32 product of several in bf16
+        return f"{device.model} has no hardware for {dtype} matrix products"
+    return "XLA has no fp16 attention for CPUs" if (dtype, device.kind) == ("fp16", "cpu") else None
+
+
 def _fastest_attention(described: Training, device: Device) -> str:
-    if described.dtype == "fp32":
+    if described.dtype == "fp32" or described.sequence % 2:
         return "xla"
     if device.capability >= (8, 0) and described.head_size % 8 == 0 and described.head_size <= 128:
         return "cudnn"

@@ -18,6 +18,7 @@ DECAY_SHARE = 0.2  # of a warm-up-stable-decay schedule's steps after the warm-u
 # The check needs a rate at which the loss must fall, whatever the user's rate and wherever the schedule stands.
 CHECK_RATE = 1e-4
 
+# With cuBLAS for every product, XLA need not build and time its own versions of each.
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
 
 

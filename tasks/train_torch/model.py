@@ -47,9 +47,15 @@ def read_sizes(config: PreTrainedConfig) -> ModelSizes:
     decoder = model if text is model.config else model.get_decoder()
     matrix_weights, activations = float(head.weight.numel()), 0.0
     for name, module in decoder.named_modules():
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
-            matrix_weights += module.weight.numel()
-            activations += module.weight.shape[isinstance(module, Conv1D)]
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if (
+            weight is not None
+            and weight.ndim == 2
+            and module is not head
+            and not isinstance(module, torch.nn.Embedding)
+        ):
+            matrix_weights += weight.numel()
+            activations += weight.shape[isinstance(module, Conv1D)]
         elif name.endswith("experts"):  # one matrix for each expert, of which a token meets a few
             for stack in (each for each in module.parameters(recurse=False) if each.ndim == 3):
                 matrix_weights += text.num_experts_per_tok * stack[0].numel()

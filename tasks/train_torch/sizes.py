@@ -25,7 +25,7 @@ GPT2 = ModelSizes(
 )
 
 # Bytes for a parameter, an activation and a logit, with all that is kept beside each for the backward pass.
-_BYTES = {"fp32": (20, 14, 14), "amp": (22, 12, 14), "tuned": (22, 5, 5)}
+_BYTES = {"fp32": (20, 14, 14), "amp": (22, 12, 14), "tuned": (22, 5, 4)}
 
 
 def needed_bytes(sizes: ModelSizes, mode: str, batch: int, sequence: int) -> int:

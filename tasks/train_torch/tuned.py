@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -28,7 +29,6 @@ class TunedStep:
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.compile(dynamic=False, options=inductor.OPTIONS)
-        self._loss = inductor.compiled(loss_and_gradient)
         self._tokens = torch.zeros((batch, sequence + 1), dtype=torch.long, device=model.device)
         self._run: Callable[[], torch.Tensor] = self._compile
         self.uses_graph = False
@@ -40,7 +40,9 @@ class TunedStep:
     def _train(self) -> torch.Tensor:
         with sdpa_kernel(_ATTENTION, set_priority=True):
             logits = self._model(input_ids=self._tokens[:, :-1]).logits
-        loss, gradient = self._loss(logits.detach().flatten(0, 1), self._tokens[:, 1:].flatten(), self._vocabulary)
+        loss, gradient = loss_and_gradient(
+            logits.detach().flatten(0, 1), self._tokens[:, 1:].flatten(), self._vocabulary
+        )
         parameters = self._optimizer.parameters
         self._optimizer.step(torch.autograd.grad(logits, parameters, gradient.view_as(logits), materialize_grads=True))
         return loss
@@ -48,8 +50,15 @@ class TunedStep:
     def _compile(self) -> torch.Tensor:
         with inductor.compiler_failure_as_unavailable():
             loss = self._train()
+        self._run = self._record if self._tokens.is_cuda else self._train
+        return loss
+
+    def _record(self) -> torch.Tensor:
+        """A step that waits for the device, as to route tokens on the host, cannot be recorded."""
+        with _noting_waits() as waits:
+            loss = self._train()
         self._run = self._train
-        if self._tokens.is_cuda and not _waits_for_device(self._train):
+        if not waits:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 latest_loss = self._train()
@@ -63,14 +72,13 @@ class TunedStep:
 
 
 def loss_and_gradient(logits: torch.Tensor, labels: torch.Tensor, vocabulary: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Cross-entropy over the first `vocabulary` columns. With its gradient written out, the two compile to one
-    kernel, and no fp32 copy of the logits reaches memory."""
-    columns = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
-    scores = torch.where(columns < vocabulary, logits.float(), -math.inf)
-    gradient = (scores.softmax(dim=1) - (columns == labels[:, None].int()).float()) / len(labels)
-    highest = scores.amax(dim=1, keepdim=True)
-    log_sum = (scores - highest).exp().sum(dim=1, keepdim=True).log() + highest
-    return (log_sum - logits.gather(1, labels[:, None])).mean(), gradient.to(logits.dtype)
+    """Cross-entropy over the first `vocabulary` columns. On a GPU, no fp32 copy of the logits reaches memory."""
+    if logits.is_cuda:
+        from fleet_kernels import cross_entropy
+
+        return cross_entropy.loss_and_gradient(logits, labels, vocabulary)
+    loss = torch.nn.functional.cross_entropy(logits.requires_grad_()[:, :vocabulary].float(), labels)
+    return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
 
 class FlatAdamW:
@@ -121,13 +129,14 @@ def _attend_without_a_mask(model: PreTrainedModel, sequence: int) -> None:
         text._attn_implementation = "causal"
 
 
-def _waits_for_device(step: Callable[[], object]) -> bool:
-    """Such a step, as of a model that routes tokens on the host, cannot be recorded in a graph."""
+@contextmanager
+def _noting_waits() -> Iterator[list[object]]:
+    waits: list[object] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            step()
+            yield waits
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    waits += [warning for warning in caught if "called a synchronizing" in str(warning.message)]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tasks import inductor, training
 from tasks.spec import GIB, Device, Unavailable, Unsupported, Workload, WrongResult
 from tasks.train_torch import FILL_SEQUENCE, TrainingCase
-from tasks.train_torch.eager import eager_step
+from tasks.train_torch.eager import Step, eager_step
 from tasks.train_torch.model import build, load_config, read_sizes
 from tasks.train_torch.sizes import GPT2, ModelSizes, needed_bytes
 from tasks.train_torch.tuned import TunedStep
@@ -39,21 +39,23 @@ def workload(case: TrainingCase, device: Device) -> Workload:
         sizes = read_sizes(config) if case.model else GPT2
         batch, sequence = _batch_shape(case, sizes, device)
         model = build(config, case.model if case.pretrained else None, device.torch_device)
-        is_tuned = case.mode == "tuned"
-        train = (
+        mode_step: Step = (
             TunedStep(model, batch, sequence)
-            if is_tuned
-            else eager_step(model, device.torch_device, case.mode == "amp")
+            if case.mode == "tuned"
+            else eager_step(model, device.torch_device, amp=case.mode == "amp")
         )
     dataset = RandomBatches(sizes.vocabulary, batch, sequence)
     batches = iter(DataLoader(dataset, batch_size=None, pin_memory=device.kind != "cpu"))
     tokens = batch * sequence
     loss_sum, steps, mean_loss = torch.zeros((), dtype=torch.float64, device=device.torch_device), 0, math.nan
 
+    def train(rows: torch.Tensor) -> torch.Tensor:
+        with _blaming_a_named_model(case):
+            return mode_step(rows)
+
     def step() -> None:
         nonlocal steps
-        with _blaming_a_named_model(case):
-            loss_sum.add_(train(next(batches)))
+        loss_sum.add_(train(next(batches)))
         steps += 1
 
     def check() -> None:
@@ -71,7 +73,7 @@ def workload(case: TrainingCase, device: Device) -> Workload:
         values = {"loss": mean_loss, "parameters": sizes.parameters, "batch": batch, "sequence": sequence}
         if device.kind == "cpu":  # the harness knows only a GPU's
             values["peak_memory_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return values | {"cuda_graph": isinstance(train, TunedStep) and train.uses_graph}
+        return values | {"cuda_graph": isinstance(mode_step, TunedStep) and mode_step.uses_graph}
 
     return Workload(
         step=step,

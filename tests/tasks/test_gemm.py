@@ -1,10 +1,11 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tasks import gemm, gemm_torch
+from tasks import gemm, gemm_jax, gemm_torch
 from tasks.spec import GIB, WrongResult
 from tests.support import H100, local_device, measure_here, planned_family
 
@@ -64,3 +65,29 @@ def test_one_bad_element_is_named(dtype, kind, error):
     c[3, 5] += error
     with pytest.raises(WrongResult, match=r"1 of 256 .* \[3, 5\]"):
         gemm_torch.check_product(a, b, c, dtype)
+
+
+def test_jax_can_be_chosen_and_its_cases_have_names_of_their_own():
+    cases = planned_family("gemm", "implementation=jax").cases(H100)
+    assert {case.dtype for case in cases if not case.skip} == {"fp32", "bf16", "fp16", "int8"}
+    assert {case.name for case in cases}.isdisjoint(case.name for case in planned_family("gemm").cases(H100))
+
+
+def test_right_products_pass_in_jax():
+    settings = (
+        "implementation=jax",
+        "sizes=[]",
+        "shapes=3x5x4099",
+        "dtypes=fp32,int8",
+        "large_size=96",
+        "sustained_s=0",
+    )
+    outcomes = measure_here(planned_family("gemm", *settings), local_device(dtypes=("fp32", "bf16", "int8")))
+    assert [outcome["status"] for outcome in outcomes.values()] == ["ok"] * 3
+
+
+def test_jax_counts_flops_as_xla_does_and_names_a_bad_element():
+    a, b = (np.random.default_rng(0).integers(-127, 128, (rows, 7), np.int8) for rows in (33, 20))
+    assert gemm_jax.workload("int8", (33, 20, 7)).flops == gemm_jax.multiply.lower(a, b).cost_analysis()["flops"]
+    with pytest.raises(WrongResult, match=r"1 of 660 .* \[3, 5\]"):
+        gemm_jax.check_product(a, b, gemm_jax.multiply(a, b).at[3, 5].add(1), "int8")
