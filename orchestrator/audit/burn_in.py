@@ -42,7 +42,7 @@ def series_findings(rated: pd.DataFrame, thresholds: Thresholds) -> Iterator[tup
             what, verdict = f"dipped by {dip:.0%} after {own.elapsed_s:.0f} s of load", "warn"
         else:
             continue
-        cause = explain(own.to_dict() | {"peers": 0}, [usual.to_dict()])
+        cause = explain(own.to_dict(), [usual.to_dict()])
         finding = Finding(
             "fading", family, BURN_IN, f"the burn-in's rate {what}; {cause}", verdict, cause.name, 1, float(loss)
         )

@@ -15,13 +15,15 @@ BURN_IN = "burn-in"  # the case name of a burn-in's intervals, taken together
 NATURAL_SPREADS = {
     "device": (0.0, 0.004),
     "training": (0.02, 0.006),
+    "brief": (0.02, 0.01),  # tiny products, and checks, whose steps wait on the host
     "eager": (0.10, 0.05),  # bound by the host's CPU
     "link": (0.04, 0.02),  # depends on the slot, and on which socket holds the memory
     "network": (0.10, 0.10),
     "cpu": (0.15, 0.12),
 }
 
-_DTYPE_WORDS = {name: name for name in DTYPES} | DTYPE_ALIASES | {"sgemm": "fp32", "dgemm": "fp64", "hgemm": "fp16"}
+_DTYPE_WORDS = {name: name for name in DTYPES} | {"sgemm": "fp32", "dgemm": "fp64", "hgemm": "fp16"}
+_DTYPE_WORDS |= {word: name for word, name in DTYPE_ALIASES.items() if not word.isalpha()}  # "single" may mean anything
 _BYTE_UNITS = {"k": 2**10, "m": 2**20, "g": 2**30}
 _NAMING = ["accelerator", "family", "case_name", "unit", "dtype", "timing", "implementation", "m", "n", "k"]
 
@@ -46,7 +48,7 @@ def described(rows: pd.DataFrame) -> pd.DataFrame:
         peak=stated.where(stated > 0).fillna(implied).fillna(rows.table_peak),
         on_cpu=on_cpu,
         is_network=is_network,
-        nature=rows.nature.mask(is_network, "network").mask(on_cpu, "cpu"),
+        nature=rows.nature.mask(rows.elapsed_s.notna(), "device").mask(is_network, "network").mask(on_cpu, "cpu"),
     )
 
 
@@ -62,10 +64,9 @@ def _traits(
     n: float | None,
     k: float | None,
 ) -> tuple[object, ...]:
-    words = re.findall(r"[a-z0-9]+", f"{dtype or ''} {case_name} {family}".lower())
-    dtype = (
-        dtype if dtype and dtype.lower() not in _DTYPE_WORDS else next(filter(None, map(_DTYPE_WORDS.get, words)), None)
-    )
+    words = re.findall(r"[a-z0-9]+", f"{case_name} {family}".lower())
+    named = next(filter(None, map(_DTYPE_WORDS.get, words)), None)
+    dtype = DTYPE_ALIASES.get(dtype.lower().removeprefix("torch."), dtype.lower()) if dtype else named
     timing = timing or next((word for word in words if word in ("burst", "sustained")), None)
     shape = (m, n, k) if m and n and k else _shape_in(case_name) if unit == "TFLOP/s" else (None, None, None)
     peak = peaks.resolve(accelerator)
@@ -79,10 +80,14 @@ def _traits(
         size = re.search(r"(\d+)([kmg])i?b", case_name.lower())
         if not case_name.startswith("both") and not (size and int(size[1]) * _BYTE_UNITS[size[2]] < 2**26):
             yardstick = family
-    if family.startswith("train"):
-        nature = "eager" if "eager" in (implementation, *words) else "training"
-    else:
-        nature = "link" if family in ("host-link", "collectives") else "device"
+    is_tiny = np.prod([edge or np.inf for edge in shape], dtype=float) < 1024**3
+    natures = {
+        "eager": "eager" in (implementation, *words),
+        "training": family.startswith("train"),
+        "link": family in ("host-link", "collectives"),
+        "brief": is_tiny or family == "integrity",
+    }
+    nature = next((name for name, applies in natures.items() if applies), "device")
     return dtype, timing, *shape, table_peak, yardstick, nature
 
 

@@ -25,6 +25,7 @@ class Cause:
 
 
 UNKNOWN = Cause("unknown", "the cause is unknown", "run it again, and if it stays slow run the vendor's diagnostics")
+BUSY = Cause("other-process", "another process was using the device", "stop it, then run again")
 SHARED_CPU = Cause("unknown", "the cause is unknown", "see what else runs on the host")
 NETWORK = Cause(
     "network", "it is the host's network, since other partners did not help", "check its NIC, cable and switch port"
@@ -36,13 +37,16 @@ def explain(own: Readings, references: Sequence[Readings]) -> Cause:
     """The first cause that the evidence bears out. `references` are the peers' and the past's, the better first."""
     if own["is_network"]:
         return NETWORK if own["attempts"] > 1 else PAIR
+    # A process that the healthy devices have too, such as a monitor, explains nothing.
+    if _get(own, "other_processes") > max([0, *(usual.get("other_processes", 0) for usual in references)]):
+        return BUSY
     rules: list[Callable[[Readings, Readings], Cause | None]]
     if own["family"] == "host-link":
-        rules = [link, _other_process, _software]
+        rules = [link, _software]
     else:
-        rules = [_other_process, heat, power_limit, power_brake, _memory_errors, _clocks, _software]
+        rules = [heat, power_limit, power_brake, _memory_errors, _clocks, _software]
         if own["family"] not in ("gemm", "kernels", "float8", "memory", "integrity") and own["unit"] != "TFLOP/s":
-            rules.insert(4, link)
+            rules.insert(3, link)
     causes = (rule(own, usual) for rule in rules for usual in (*references, {}))
     return next(filter(None, causes), SHARED_CPU if own["on_cpu"] else UNKNOWN)
 
@@ -115,15 +119,6 @@ def _memory_errors(own: Readings, usual: Readings) -> Cause | None:
         evidence = f"corrected ECC errors during the case ({own['ecc_corrected_new']:.0f})"
         return Cause("ecc", evidence, "run the `integrity` family")
     return None
-
-
-def _other_process(own: Readings, usual: Readings) -> Cause | None:
-    if _get(own, "other_processes") > 0 and not _get(usual, "other_processes") >= own["other_processes"] and usual:
-        return _BUSY
-    return _BUSY if own["peers"] == 0 and _get(own, "other_processes") > 0 else None
-
-
-_BUSY = Cause("other-process", "another process was using the device", "stop it, then run again")
 
 
 def _clocks(own: Readings, usual: Readings) -> Cause | None:

@@ -84,7 +84,7 @@ def _case(key: tuple, a: pd.DataFrame, b: pd.DataFrame, pairs: pd.DataFrame | No
         "devices_b": counts[1],
         "a": float(np.exp(level)),
         "b": float(np.exp(level + ratio)),
-        "unit": None if pd.isna(b.unit.iloc[0]) else b.unit.iloc[0],
+        "unit": b.unit.iloc[0],
         "change": float(np.expm1(ratio)),
         "margin": float(margin),
         "result": _result(ratio, margin),

@@ -15,6 +15,14 @@ Found = Iterator[tuple[DeviceKey, Finding]]
 
 _FAILURES = {"wrong": "the result was wrong", "error": "it crashed", "timeout": "it hung"}
 _GROWTH = ["ecc_corrected_new", "ecc_uncorrected_new", "remapped_rows_new"]
+_SENSORS = [
+    "throttle_reasons",
+    "temperature_c",
+    "pcie_width",
+    "max_pcie_width",
+    "power_limit_w",
+    "default_power_limit_w",
+]
 _STATE = ["ecc_uncorrected", "remap_pending", "remap_failed"]
 
 
@@ -44,6 +52,9 @@ def reading_findings(rows: pd.DataFrame, rated: pd.DataFrame) -> Found:
 
 def sensor_findings(rows: pd.DataFrame) -> Found:
     """Reaching the power limit under load is normal, and is no finding."""
+    rows = rows[[*DEVICE, "accelerator", "family", "case_name", "status", *_GROWTH, *_STATE, *_SENSORS]]
+    if rows[[*_GROWTH, *_STATE, *_SENSORS]].isna().all(axis=None):
+        return
     devices = rows.groupby(DEVICE)
     state = pd.concat([devices[_GROWTH].sum(), devices[_STATE].max()], axis=1)
     troubled = rows[(rows[[*_GROWTH, *_STATE]] > 0).any(axis=1)]

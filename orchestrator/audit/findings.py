@@ -59,6 +59,10 @@ class Audit:
     def hosts_to_drain(self, strict: bool = False) -> list[str]:
         """Those with a device that failed or has vanished. One that was only busy is no reason to drain."""
         verdicts = ("fail", "warn") if strict else ("fail",)
-        return sorted(
-            {d.host for d in self.devices for f in d.findings if f.verdict in verdicts or f.kind == "missing"}
-        )
+        kinds = () if self.damaged_files else ("missing",)  # its rows may be in a damaged file
+        return sorted({d.host for d in self.devices for f in d.findings if f.verdict in verdicts or f.kind in kinds})
+
+    def causes(self) -> dict[str, int]:
+        """How many devices have each cause, or else each kind, as their worst finding. The commonest is first."""
+        worst = (device.findings[0] for device in self.devices if device.findings)
+        return dict(Counter(finding.cause or finding.kind for finding in worst).most_common())

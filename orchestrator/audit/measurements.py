@@ -29,7 +29,7 @@ def with_columns(rows: pd.DataFrame, names: tuple[str, ...] = COLUMNS) -> pd.Dat
     types["software"] = "category"  # long, and the same in most rows
     rows = rows.reindex(columns=list(names)).reset_index(drop=True)
     rows = rows.astype({name: kind for name, kind in types.items() if name != "measured_at"})
-    return rows.fillna({"attempt": 1, "family_version": 1}).assign(
+    return rows.fillna({"attempt": 1, "family_version": 1, "unit": ""}).assign(
         measured_at=pd.to_datetime(rows.measured_at, utc=True)
     )
 
@@ -69,9 +69,9 @@ def rated_rows(rows: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
 
     levels = rows[~rows.above_peak].groupby(["work", "measurement"]).value.median().groupby("work")
     rows["usual"] = rows.work.map(levels.quantile(0.5, interpolation="higher").where(levels.size() >= 3))
-    # A large product within the peak is possible whatever the others do: it may be the one healthy device.
-    possible = (rows.yardstick == "gemm") & (rows.value <= rows.peak) & (rows.usual < 0.5 * rows.peak)
-    limit = np.where(rows.nature == "device", 1, 2) * thresholds.suspect_above_peers
+    # A large case within the peak is possible whatever the others do: it may be the one healthy device.
+    possible = rows.yardstick.notna() & (rows.value <= rows.peak)
+    limit = np.where(rows.nature.isin(["eager", "link"]), 2, 1) * thresholds.suspect_above_peers
     limit = np.where(rows.on_cpu | rows.is_network, np.maximum(limit, _SUSPECT_WHERE_SHARED), limit)
     rows["suspect"] = rows.above_peak | ((rows.value > limit * rows.usual) & ~possible)
     return rows

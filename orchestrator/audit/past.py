@@ -15,7 +15,8 @@ COLUMNS = (
     *(*DEVICE, *WORK, *EVIDENCE, *VERSIONS),
 )
 
-_FLUKE_RATIO = 4  # the better of two earlier runs is not believed beyond this
+_FLUKE_RATIO = 2.5  # a single run is not believed this far above the next best
+_FIRST_RUN_COUNTS_FOR = 8  # earlier runs
 
 
 def past_levels(measured: pd.DataFrame, history: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
@@ -26,6 +27,8 @@ def past_levels(measured: pd.DataFrame, history: pd.DataFrame, thresholds: Thres
         # Another tool may number each host's devices from 0.
         return keys.assign(host=rows.host.where(rows.device_id.isin(ambiguous), "")) if len(ambiguous) else keys
 
+    if history.empty:
+        return pd.DataFrame({"place": [], "run": [], "value": [], "row": []}).astype({"place": int})
     places = measured[DEVICE].drop_duplicates().device_id
     ambiguous = places[places.duplicated()].unique()
     keys = keyed(history).assign(case_name=history.case_name.mask(history.elapsed_s.notna(), BURN_IN))
@@ -55,13 +58,20 @@ def with_past(measured: pd.DataFrame, levels: pd.DataFrame) -> pd.DataFrame:
     """Adds `past_runs`, `past_rate` (and the `past_row` that has it), `proven_rate` and `past_spread`.
 
     The past is the second best of the earlier runs: one lucky run does not set it, and slow runs do not lower it.
-    Of just two it is the better, but only a rate that two runs reached is `proven`.
+    Of just two it is the better, and for a while it is the first run if that was the best, since the device may have
+    been slow ever since. But only a rate that two runs reached is `proven`.
     """
+    if levels.empty:
+        return measured.assign(past_runs=0, past_rate=np.nan, past_row=np.nan, proven_rate=np.nan, past_spread=np.nan)
     ranked = levels.sort_values(["place", "value"], ascending=[True, False], kind="stable")
     rank = ranked.groupby("place").cumcount()
     best, second = (ranked[rank == n].set_index("place").reindex(measured.index) for n in (0, 1))
     runs = levels.groupby("place").size().reindex(measured.index, fill_value=0)
-    chosen = best.mask((runs >= 3) | (best.value > _FLUKE_RATIO * second.value), second, axis=0)
+    began_well = (best.run == levels.groupby("place").run.min().reindex(measured.index)) & (
+        runs <= _FIRST_RUN_COUNTS_FOR
+    )
+    believed = ((runs < 3) | began_well) & ~(best.value > _FLUKE_RATIO * second.value)
+    chosen = best.where(believed, second, axis=0)
 
     spread = _spread(measured, levels, np.log(measured.value / chosen.value).dropna(), runs)
     return measured.assign(

@@ -32,6 +32,8 @@ def sightings(history: pd.DataFrame) -> pd.DataFrame:
 
 def vanished(devices: pd.DataFrame, seen: pd.DataFrame, scope: Scope) -> Iterator[DeviceVerdict]:
     """Those that a host of this run had in its previous run, and that have not turned up on any host since."""
+    if seen.empty:
+        return
     answered = devices[~devices.is_stand_in]
     previous = seen[seen.run == seen.groupby("host").run.transform("max")]
     last_seen = previous.device_id.map(seen.groupby("device_id").run.max())

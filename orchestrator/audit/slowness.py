@@ -33,7 +33,7 @@ def slow_findings(graded: pd.DataFrame, history: pd.DataFrame) -> Iterator[tuple
     peers = _usual_readings(graded.loc[graded.grade == FINE, ["work", *_READINGS, *_VERSIONS]])
     earlier = records(history[[*past.EVIDENCE, *past.VERSIONS]].reindex(worst.past_row.fillna(-1).astype(int)))
 
-    by_device: dict[DeviceKey, dict[str, list[tuple[Readings, Cause]]]] = defaultdict(lambda: defaultdict(list))
+    by_device: dict[DeviceKey, dict[str, list[tuple[dict[str, Any], Cause]]]] = defaultdict(lambda: defaultdict(list))
     for own, before in zip(records(worst), earlier, strict=True):
         references = [peers.get(own["work"]), before if own["past_runs"] else None]
         if own["past_grade"] > own["peer_grade"]:
@@ -96,7 +96,7 @@ def _shortfall(own: Readings) -> str:
         parts.append(f"{below('model_rate')} the {rate(own['model_rate'])} that a healthy {own['accelerator']} reaches")
     if own["floor_grade"] > max(own["peer_grade"], own["past_grade"]):
         parts.append(f"only {own['value'] / own['peak']:.0%} of its peak")
-    unit = f" {own['unit']}" if isinstance(own["unit"], str) else ""
+    unit = f" {own['unit']}" if own["unit"] else ""
     return f"at {rate(own['value'])}{unit} is {' and '.join(parts)}"
 
 

@@ -41,20 +41,18 @@ def assess(rows: pd.DataFrame, history: pd.DataFrame | None = None, thresholds: 
     rows = in_order(standing_rows(with_columns(rows)))
     rated = rated_rows(rows, thresholds)
     measured = with_expectations(with_peers(measurements(rated)), thresholds)
-    return _graded(rows, rated[rated.suspect | rated.elapsed_s.notna()], measured, history, thresholds)
+    levels = past.past_levels(measured, history, thresholds)
+    graded = speed.graded(past.with_past(measured, levels), thresholds)
+    return Evidence(rows, rated[rated.suspect | rated.elapsed_s.notna()], graded, history, levels, thresholds)
 
 
 def with_more_history(evidence: Evidence, more: pd.DataFrame) -> Evidence:
     history = pd.concat([evidence.history, with_columns(more, past.COLUMNS)], ignore_index=True)
-    return _graded(evidence.rows, evidence.rated, evidence.graded, history, evidence.thresholds)
-
-
-def _graded(
-    rows: pd.DataFrame, rated: pd.DataFrame, measured: pd.DataFrame, history: pd.DataFrame, thresholds: Thresholds
-) -> Evidence:
-    levels = past.past_levels(measured, history, thresholds)
-    graded = speed.graded(past.with_past(measured, levels), thresholds)
-    return Evidence(rows, rated, graded, history, levels, thresholds)
+    concerned = history[history.device_id.isin(more.device_id.unique())]
+    longer = past.past_levels(evidence.graded, concerned, evidence.thresholds)
+    levels = pd.concat([evidence.past_levels[~evidence.past_levels.place.isin(longer.place)], longer])
+    graded = speed.graded(past.with_past(evidence.graded, levels), evidence.thresholds)
+    return replace(evidence, graded=graded, history=history, past_levels=levels)
 
 
 def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:

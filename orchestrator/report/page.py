@@ -13,7 +13,7 @@ from orchestrator.audit.measurements import DEVICE
 from orchestrator.audit.verdicts import Evidence
 from orchestrator.errors import UsageError
 from orchestrator.report import plots, tables, text
-from orchestrator.report.summary import coverage_line, headline_rates, label
+from orchestrator.report.summary import causes_line, coverage_line, headline_rates, label
 from orchestrator.results.runs import RunSummary
 
 MAX_FINDINGS, MAX_MESSAGE_LENGTH = 4, 500  # of a device, where more than MAX_IN_FULL are flagged
@@ -55,6 +55,7 @@ def _page(audit: Audit, evidence: Evidence, run: RunSummary) -> str:
         label=label,
         count=text.count,
         coverage=coverage_line(audit),
+        causes=causes_line(audit),
         views=views,
         hosts=hosts,
         steps=tables.STEPS,
@@ -71,7 +72,9 @@ def _page(audit: Audit, evidence: Evidence, run: RunSummary) -> str:
 
 
 def _image(figure: Figure | None) -> str | None:
-    return figure and f"data:image/svg+xml;base64,{base64.b64encode(plots.rendered(figure, 'svg')).decode()}"
+    if figure is None:
+        return None
+    return f"data:image/svg+xml;base64,{base64.b64encode(plots.rendered(figure, 'svg')).decode()}"
 
 
 def _histories(audit: Audit, evidence: Evidence) -> list[tuple[str, str, pd.Series, float]]:

@@ -153,7 +153,7 @@ def burn_in(rated: pd.DataFrame, flagged: Mapping[DeviceKey, str]) -> Figure | N
     for ax, name in zip(axes, columns, strict=True):
         points = rows[["elapsed_s", name]].to_numpy()
         look = {"color": GREY, "alpha": 0.5, "lw": 0.7} if len(series) > 1 else {"color": BLUE}
-        ax.add_collection(LineCollection([points[series[key]] for key in others], rasterized=True, **look))  # type: ignore[arg-type]
+        ax.add_collection(LineCollection([points[series[key]] for key in others], rasterized=True, **look))
         colors = (RED, AMBER, "#7b3fb0", "#0b8a7a", BLUE, INK)
         lines = [ax.plot(*points[series[key]].T, color=color)[0] for key, color in zip(named, colors, strict=False)]
         ax.autoscale_view()

@@ -39,9 +39,15 @@ def print_summary(console: Console, audit: Audit, everything: bool = False) -> N
         console.print(text.plain(note))
     if is_cut or (len(audit.damaged_files) > MAX_FILES and not everything):
         console.print(text.plain("`audit --all` lists everything, and `audit --drain` the hosts to drain."))
+    if sum(audit.causes().values()) > MAX_ENTRIES["pass"]:
+        console.print(text.plain(causes_line(audit)))
     console.print(text.plain(coverage_line(audit)))
     tally = ", ".join(f"{number:,} {verdict}" for verdict, number in audit.counts().items() if number)
     console.print(text.plain(f"Run {audit.run_id}: {text.count(len(audit.devices), 'device')}: {tally}", "bold"))
+
+
+def causes_line(audit: Audit) -> str:
+    return "Devices by cause: " + ", ".join(f"{number:,} {cause}" for cause, number in audit.causes().items())
 
 
 def coverage_line(audit: Audit) -> str:
@@ -93,7 +99,7 @@ def _print_rates(console: Console, measured: pd.DataFrame) -> None:
     for model, works in models[:MAX_MODELS]:
         devices = int(works.devices.max())
         console.print(text.plain(f"{devices:,} × {model}" if model else "Between hosts", "bold"))
-        headers = ("family", "best case", "median" if devices > 1 else "rate", "", "of peak", "lowest")
+        headers = ["family", "best case", "median" if devices > 1 else "rate", "", "of peak", "lowest"]
         headers = headers[: None if devices > 1 else -1]
         lines = [
             (w.family, w.case_name, text.rate(w.median), w.unit, text.share(w.share, w.on_cpu), text.rate(w.lowest))

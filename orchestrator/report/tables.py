@@ -132,7 +132,7 @@ def all_cases(measured: pd.DataFrame) -> list[tuple[str, ...]]:
         (
             *(c.accelerator, c.family, c.case_name, f"{c.devices:,}"),
             *(text.rate(rate) for rate in (c.lowest, c.rate, c.highest)),
-            c.unit if isinstance(c.unit, str) else "",
+            c.unit,
             text.share(c.share, c.on_cpu),
         )
         for c in _by_case(measured).sort_values("accelerator", kind="stable").itertuples()

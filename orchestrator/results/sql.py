@@ -57,7 +57,7 @@ def _all_rows(dataset: Dataset) -> Reading:
 
 
 def _extra_columns(dataset: Dataset, file: DataFile) -> pa.Table | None:
-    with contextlib.suppress(pa.ArrowException, OSError):
+    with contextlib.suppress(pa.ArrowException, OSError, UsageError):
         parquet = pq.ParquetFile(pa.BufferReader(dataset.read(file.path)))
         known = set(SCHEMA.names)
         if names := [name for name in parquet.schema_arrow.names if name not in known and not name.startswith("__")]:

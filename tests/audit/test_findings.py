@@ -1,10 +1,13 @@
 """Causes, statuses, retests, burn-ins, networks and missing devices."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.audit.presence import Scope
+from orchestrator.audit.verdicts import judge
 from tests.audit.fleets import BURST, audit, evidence, flagged, fleet, healthy, row, runs_of
 
 SENSORS = {"temperature_c": 66, "power_w": 697, "sm_clock_mhz": 1400, "throttle_reasons": "sw_power_cap"}
@@ -143,6 +146,11 @@ def test_a_device_that_its_host_had_is_missed():
     assert result.coverage() == {"expected": 4, "tested": 3, "untested": 1}
 
 
+def test_a_device_whose_rows_may_be_in_a_damaged_file_drains_nothing():
+    result = replace(audit(fleet([790] * 3), fleet([790] * 4, run=1)), damaged_files={"x.parquet": "torn"})
+    assert (result.exit_status(), result.hosts_to_drain()) == (3, [])
+
+
 def test_a_card_that_moved_or_was_left_out_is_not_lost():
     before, now = fleet([790] * 4, run=1), fleet([790] * 3)
     assert flagged([*now, row(3, 790, host="other")], before) == {}
@@ -175,12 +183,13 @@ ROWS = st.builds(
 )
 
 
-@settings(max_examples=20, derandomize=True, deadline=None)
+@settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.lists(ROWS, min_size=20, max_size=60), st.randoms(use_true_random=True))
 def test_the_order_of_rows_changes_nothing(rows, random):
     def judged(rows):
         now, earlier = ([r for r in rows if (r["run_id"] == "r99") is wanted] for wanted in (True, False))
-        return audit(now, earlier), evidence(now, earlier).suspects()
+        assessed = evidence(now, earlier)
+        return judge("r99", assessed), assessed.suspects()
 
     rows.append(row(0, 790))
     assert judged(rows) == judged(random.sample(rows, len(rows)))

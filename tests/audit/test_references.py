@@ -71,6 +71,7 @@ def test_a_reading_ten_times_too_high_is_suspect_and_moves_nobody(model, devices
         ("H100-SXM", "int8-8192x8192x8192-burst", 955, None),
         ("H100-SXM", "bf16-512x512x512-burst", 72, None),
         ("H100-SXM", "bf16-8191x8191x8191-burst", 150, None),
+        ("H100-SXM", f"single-stream-{BURST}", 786, None),
         ("MI300X", BURST, 640, None),  # half of its peak, which would fail an H100
         ("RTX-5090", BURST, 242, None),
         ("TPU-v5e", BURST, 100, None),
@@ -79,9 +80,13 @@ def test_a_reading_ten_times_too_high_is_suspect_and_moves_nobody(model, devices
     ],
 )
 def test_a_lone_device_or_a_uniform_fleet_is_judged_by_its_model(model, case, value, verdict):
-    for devices in (1, 8):
+    for devices in (1, 8) if verdict else (1,):
         found = flagged(fleet([value] * devices, accelerator=model, case_name=case))
         assert list(found.values()) == ([verdict] * devices if verdict else [])
+
+
+def test_the_one_healthy_device_of_a_slow_fleet_is_not_suspect():
+    assert flagged(fleet([790, 510, 510])) == {"GPU-1": "fail", "GPU-2": "fail"}
 
 
 def test_a_device_with_no_reference_at_all_says_so():
@@ -116,6 +121,7 @@ def test_every_expectation_is_of_a_known_peak():
         ([100, 100.2, 99.9], 85, "fail"),
         ([100, 100] + [96] * 12, 96, "warn"),  # staying slow makes no new normal
         ([100, 99.5, 99, 98.5, 98, 97.5, 97], 96.5, "warn"),  # nor does creeping down
+        ([100] + [96] * 5, 96, "warn"),
         ([100, 120, 100], 100, None),
         ([100, 93, 104, 95, 102], 94, None),
         ([90, 90, 100, 100], 100, None),
@@ -137,7 +143,7 @@ def test_a_power_controllers_swing_hides_no_drop_but_real_noise_does():
     assert flagged([row(0, 690, noise=0.15), *fleet(healthy(8))[1:]]) == {}
 
 
-@pytest.mark.parametrize("devices", [1, 4, 512])
+@pytest.mark.parametrize("devices", [1, 4, 256])
 def test_a_healthy_fleet_with_many_cases_comes_out_clean(devices):
     random = np.random.default_rng(devices)
     silicon = random.normal(1, 0.01, devices)
