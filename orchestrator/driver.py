@@ -1,5 +1,6 @@
 """Carries out `run` and `devices` on whichever cluster was meant."""
 
+import shlex
 from typing import Any
 
 from orchestrator.drive_here import drive_here, log_path
@@ -32,7 +33,8 @@ def run(run_id: str, plan: Plan, dataset: Dataset, target: Target, progress: Pro
     except UsageError as error:
         ending = Ending(error=str(error))
     has_begun = run_id in manifests.recorded_run_ids(dataset)
-    how_to_finish = f"To finish the run: python -m orchestrator run --resume {run_id}"
+    options = ["--results", dataset.location] * (dataset.location != "results") + list(target.options)
+    how_to_finish = f"To finish the run: python -m orchestrator run {shlex.join(['--resume', run_id, *options])}"
     if ending.error:
         raise UsageError(f"{ending.error}. {how_to_finish}" if has_begun else ending.error)
     if ending.stopped:

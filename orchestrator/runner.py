@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from orchestrator.errors import UsageError
+from orchestrator.fleet import resume
 from orchestrator.fleet.hosts import WHOLE_HOST, Host
 from orchestrator.fleet.pairs import measure_pairs, takes_a_pair
 from orchestrator.fleet.reserve import reserve
@@ -41,12 +41,13 @@ def measure_fleet(
     if manifest.devices:
         columns = ("device_id", "family", "case_name", "attempt", "status", "seconds")
         recorder.recall(read_files(dataset, files_by_run(dataset)[run_id], columns).table.to_pylist())
-        hosts = _hosts_of_the_run(hosts, manifest, recorder)
+        hosts = resume.hosts_of_the_run(hosts, manifest, recorder)
 
     with reserve(hosts, plan.limits, progress.note) as (hosts, options):
         everything = assign(plan, hosts)
         record_intent(manifest, hosts, everything)
         manifests.save(dataset, manifest)
+        resume.retire_unplanned(hosts, manifest, recorder)
 
         def is_missing(found: Found, family: str, case: Case) -> bool:
             status = recorder.status(found.device.device_id, family, case.name)
@@ -109,26 +110,6 @@ def record_intent(manifest: Manifest, hosts: Sequence[Host], assignments: Sequen
 
 def _stand_in_case(found: Found) -> Case:
     return Case(name=WHOLE_HOST if found.device.device_id.endswith(f":{WHOLE_HOST}") else "device")
-
-
-def _hosts_of_the_run(hosts: list[Host], manifest: Manifest, recorder: Recorder) -> list[Host]:
-    """For a resumed run: leaves out hosts that were no part of it, and notes those that have come at last."""
-    names = {device["host"] for device in manifest.devices.values()}
-    awaited = {name for name in names if recorder.status(f"{name}:{WHOLE_HOST}", INVENTORY_FAMILY, WHOLE_HOST)}
-    kept = [host for host in hosts if host.name in names or any(map(host.is_called, awaited))]
-    if not any(host.node_id for host in kept):
-        raise UsageError(
-            f"this cluster has none of the hosts of run {manifest.run_id}: name the cluster that it ran on"
-        )
-    for name in awaited:
-        device_id = f"{name}:{WHOLE_HOST}"
-        here = next((h for h in kept if h.is_called(name) and any(f.is_identified for f in h.devices)), None)
-        if here and recorder.status(device_id, INVENTORY_FAMILY, WHOLE_HOST) == "unavailable":
-            row = {"host": name, "accelerator": manifest.devices[device_id]["accelerator"], "device_id": device_id}
-            outcome = not_ok("skipped", f"joined later, as {here.name}")
-            recorder.add_row(row | {"family": INVENTORY_FAMILY, "case_name": WHOLE_HOST} | outcome)
-    # A host that is identified in the run already needs no stand-in while it is away: its own rows say so.
-    return [host for host in kept if host.node_id or host.name in awaited]
 
 
 def _announce(run_id: str, hosts: Sequence[Host], cases: int, progress: ProgressRelay) -> None:

@@ -1,5 +1,6 @@
 """The `collectives` family: a checked all-reduce among a host's devices, and between pairs of hosts."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,16 +15,17 @@ from tasks.spec import MIB, Case, Device, Sustained, Unavailable, Workload, Wron
 VERSION = 1
 
 _BACKENDS = {"cuda": "nccl", "rocm": "rccl", "cpu": "gloo", "tpu": "jax"}
+SLOWEST_BYTES_PER_S = 100e6  # gigabit Ethernet
 PATTERN_PERIOD = 1021  # a prime, so that a chunk in the wrong place shows; the sums stay exact in fp32
 
 
 class Settings(BaseSettings):
-    buffer_mib: Annotated[Whole, Field(ge=1, le=2**14)] | None = None  # by default 1024, and on a CPU 16
+    buffer_mib: Annotated[Whole, Field(ge=1, le=2**14)] | None = None  # by default 1024; for a pair 256; on a CPU 16
     steps: Count = 10
     timeout_s: Annotated[Seconds, Field(gt=0)] = 120  # for the ranks to meet and finish
 
 
-PRESETS = {"full": Settings(steps=50, timeout_s=300)}
+PRESETS = {"full": Settings(steps=50)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,18 @@ def cases(settings: Settings, device: Device) -> Iterator[AllReduce]:
     if not on_tpu:
         # Hosts are paired by this name, so it holds the model of a GPU: each model may have a network of its own.
         make = "cpu" if device.kind == "cpu" else device.model
-        yield replace(within, name=f"pair-all-reduce-2x{count}-{make}-{mib}MiB", layout="pair", skip=cannot)
+        mib = settings.buffer_mib or min(mib, 256)
+        # A slow network is for the audit to judge by its peers, and must not look like a hang.
+        slowest_s = (settings.steps + 5) * bus_bytes(mib * MIB, 2 * count) / SLOWEST_BYTES_PER_S
+        yield replace(
+            within,
+            name=f"pair-all-reduce-2x{count}-{make}-{mib}MiB",
+            buffer_bytes=mib * MIB,
+            layout="pair",
+            timeout_s=math.ceil(settings.timeout_s + slowest_s),
+            memory_bytes=5 * mib * MIB,
+            skip=cannot,
+        )
 
 
 def bus_bytes(buffer_bytes: int, ranks: int) -> float:

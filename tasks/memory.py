@@ -48,7 +48,8 @@ def cases(settings: Settings, device: Device) -> Iterator[MemoryCase]:
 def _default_mib(device: Device) -> int:
     """A power of two, so that devices of one model agree although their usable memory differs a little."""
     wanted_mib = max(256, 32 * (device.cores or 1)) if device.kind == "cpu" else 4096
-    return 2 ** int(math.log2(max(1, min(wanted_mib, 4096, device.memory_bytes / MIB / 10))))
+    room_mib = device.memory_bytes / MIB / 10 or 1024  # NVML gives no size for memory that is shared with the host
+    return 2 ** int(math.log2(min(wanted_mib, 4096, room_mib)))
 
 
 def prepare(case: MemoryCase, device: Device) -> Workload:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,8 @@ class ClusterFile(BaseModel):
     def was_brought_up(self) -> bool:
         """By the notes that `ray up` leaves on this machine."""
         if self.lists_its_hosts:
-            ray_folder = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray")
+            on_linux = os.environ.get("TMPDIR") if sys.platform == "linux" else None
+            ray_folder = Path(os.environ.get("RAY_TMPDIR") or on_linux or "/tmp", "ray")
             nodes = _read_json(ray_folder / f"cluster-{self.cluster_name}.state")
             return nodes.get(self.provider.head_ip, {}).get("state") == "running"
         configs = (_read_json(path).get("config", {}) for path in Path(tempfile.gettempdir()).glob("ray-config-*"))

@@ -11,12 +11,14 @@ from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.attach import SHIPPED_VARIABLE, code_to_ship
-from orchestrator.fleet.tunnel import Tunnel
+from orchestrator.fleet.deadline import within
+from orchestrator.fleet.tunnel import STEP_LIMIT_S, Tunnel
 from orchestrator.request import Request
 
 EVENT_MARK = "fleetmark-event "  # in the job's output, before a line of JSON
 POLL_S = 1.0
 STOP_LIMIT_S = 40
+CALL_LIMIT_S = 60.0
 
 
 class HeadJobs:
@@ -28,20 +30,24 @@ class HeadJobs:
         os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
         os.environ.pop("RAY_API_SERVER_ADDRESS", None)  # it would go before the tunnel's address
         try:
-            self._client = JobSubmissionClient(tunnel.jobs_url)
+            self._client = within(STEP_LIMIT_S, lambda: JobSubmissionClient(tunnel.jobs_url))
         except Exception as error:  # Ray has several types for a refused connection or token
             cause = " ".join(str(error).split())[:300]
             raise UsageError(f"Ray does not answer on the head {tunnel.login}: run `ray up` again ({cause})") from None
 
+    def _call(self, method: str, *arguments: object, **options: object) -> Any:
+        return within(CALL_LIMIT_S, lambda: getattr(self._client, method)(*arguments, **options))
+
     def running(self, run_id: str) -> str | None:
-        jobs = (job for job in self._client.list_jobs() if (job.metadata or {}).get("fleetmark_run") == run_id)
+        jobs = (job for job in self._call("list_jobs") if (job.metadata or {}).get("fleetmark_run") == run_id)
         return next((job.submission_id for job in jobs if job.submission_id and not job.status.is_terminal()), None)
 
     def submit(self, request: Request) -> str:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "request.json").write_text(request.model_dump_json())
             variables = {SHIPPED_VARIABLE: "1", "RAY_JOB_STOP_WAIT_TIME_S": str(STOP_LIMIT_S)}
-            return self._client.submit_job(
+            return self._call(
+                "submit_job",
                 submission_id=f"fleetmark-{request.run_id or 'devices'}-{secrets.token_hex(2)}",
                 entrypoint="exec python -m orchestrator.on_head request.json",
                 runtime_env=code_to_ship(request.plan) | {"working_dir": folder, "env_vars": variables},
@@ -53,9 +59,9 @@ class HeadJobs:
         seen, is_stopping = 0, False
         while True:
             if should_stop() and not is_stopping:
-                is_stopping = self._client.stop_job(job_id)
-            info = self._client.get_job_info(job_id)
-            lines = self._client.get_job_logs(job_id).split("\n")[:-1]  # the last may be incomplete
+                is_stopping = self._call("stop_job", job_id)
+            info = self._call("get_job_info", job_id)
+            lines = self._call("get_job_logs", job_id).split("\n")[:-1]  # the last may be incomplete
             for line in lines[seen:]:
                 if line.startswith(EVENT_MARK):
                     on_event(json.loads(line.removeprefix(EVENT_MARK)))

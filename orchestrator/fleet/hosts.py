@@ -11,6 +11,7 @@ from orchestrator.worker.inventory import Inventory
 
 ACCELERATORS: tuple[Resource, ...] = ("GPU", "TPU")
 WHOLE_HOST = "host"
+NAMELESS = "expected-node-"  # begins the name of a host that a cloud should have started
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Host:
     name: str  # unique in the run
     hostname: str = ""
     address: str = ""
+    aliases: tuple[str, ...] = ()  # under which it was expected
     node_id: str | None = None  # None for a host that never joined
     declared: Mapping[str, int] = field(default_factory=dict)  # Ray's count of each resource
     devices: tuple[Found, ...] = ()
@@ -25,7 +27,8 @@ class Host:
 
     @property
     def known_names(self) -> set[str]:
-        return {name.lower() for name in (self.name, self.hostname, self.hostname.partition(".")[0], self.address)}
+        names = (self.name, self.hostname, self.hostname.partition(".")[0], self.address, *self.aliases)
+        return {name.lower() for name in names}
 
     def is_called(self, name: str) -> bool:
         return name.lower() in self.known_names
@@ -82,6 +85,8 @@ def _reconcile(resource: Resource, inventory: Inventory, declared: int) -> list[
     present = [found for found in inventory.devices if found.resource == resource]
     if (visible := inventory.visible.get(resource)) is not None:  # the others were hidden from Ray on purpose
         present = [found for found in present if is_among(found, visible)]
+    if resource == "TPU" and declared == len(present):  # Ray can be told to count devices, where a chip has two
+        return [replace(found, ray_ids=(str(found.device.index),)) for found in present]
     by_slice = any(name.startswith("MIG-") for name in visible or ())
     units = sorted({found.ray_ids[-1 if by_slice else 0] for found in present})
     if len(units) == declared:

@@ -83,7 +83,8 @@ def _run_round(pairs: Sequence[Pair], members: Mapping[str, Assignment], schedul
 
 
 def _stayed_away(results: Sequence[Result]) -> bool:
-    return any(result.outcome["status"] in ("unavailable", "skipped") for result in results)
+    statuses = {result.outcome["status"] for result in results}
+    return bool(statuses) and statuses <= {"unavailable", "skipped"}
 
 
 def _record(assignment: Assignment, trials: Mapping[Trial, Sides], good: set[str], recorder: Recorder) -> None:
@@ -99,7 +100,7 @@ def _record(assignment: Assignment, trials: Mapping[Trial, Sides], good: set[str
         Ledger(assignment, recorder).settle_rest(not_ok("unavailable", "no partner could take part: run with --resume"))
     elif not trials:
         Ledger(assignment, recorder).settle_rest(
-            not_ok("skipped", "the run has no other host of this make to pair with")
+            not_ok("skipped", "no other host of the run has as many devices of this model")
         )
     recorder.store(host)
 

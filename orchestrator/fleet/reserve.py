@@ -18,6 +18,11 @@ GRANT_S = 5.0  # that Ray may take to grant resources which are free
 TaskOptions = dict[str, Any]
 
 
+def _for_one_task(resource: str, amount: int) -> int:
+    """Ray refuses a task that asks for any other number of TPUs."""
+    return max(n for n in (1, 2, 4, 8) if n <= amount) if resource == "TPU" else amount
+
+
 class Reservation:
     def __init__(self, host: Host, amounts: Mapping[str, int]) -> None:
         self.amounts = {resource: amount for resource, amount in amounts.items() if amount}
@@ -35,7 +40,7 @@ class Reservation:
         return {
             "num_cpus": self.amounts.get("CPU", 0),
             "num_gpus": self.amounts.get("GPU", 0),
-            "resources": {"TPU": self.amounts["TPU"]} if "TPU" in self.amounts else {},
+            "resources": {"TPU": _for_one_task("TPU", self.amounts["TPU"])} if "TPU" in self.amounts else {},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, 0),
         }
 
@@ -63,7 +68,9 @@ def reserve(
             reservations.pop(name).release()
             there = free.get(by_name[name].node_id, {})
             # A host's CPUs are one device, so a part of them is of no use.
-            if amounts := {r: int(there.get(r, 0)) for r in wanted[name] if r != "CPU" and there.get(r, 0) >= 1}:
+            if amounts := {
+                r: _for_one_task(r, int(there[r])) for r in wanted[name] if r != "CPU" and there.get(r, 0) >= 1
+            }:
                 reservations[name] = Reservation(by_name[name], amounts)
         for name in _wait(reservations, [name for name in waiting if name in reservations], GRANT_S):
             reservations.pop(name).release()

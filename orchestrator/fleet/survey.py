@@ -1,5 +1,6 @@
 """Waits for the expected hosts, and asks every node for its devices."""
 
+import functools
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import ray
 from orchestrator.errors import UsageError
 from orchestrator.fleet import hosts as naming
 from orchestrator.fleet.cluster_file import Expected
-from orchestrator.fleet.hosts import Host, matches_any
+from orchestrator.fleet.hosts import NAMELESS, Host, matches_any
 from orchestrator.hardware.found import Problem
 from orchestrator.plan.model import Plan
 from orchestrator.worker.inventory import take_inventory
@@ -51,17 +52,20 @@ def _joined_hosts() -> list[Host]:
 def _wait_for_hosts(plan: Plan, expected: Expected, note: Callable[[str], None]) -> tuple[list[Host], list[str]]:
     deadline = time.monotonic() + plan.limits.join_wait_s
     announced = False
-    addresses = {name: _address_of(name) for name in expected.names}  # a cluster file may hold DNS names
+    names = dict.fromkeys((*expected.names, *plan.expect_hosts))
+    address_of = functools.cache(_address_of)
     while True:
         joined = _joined_hosts()
-        names = dict.fromkeys((*expected.names, *plan.expect_hosts))
         here = {name for host in joined for name in host.known_names}
-        absent = [name for name in names if name.lower() not in here and addresses.get(name) not in here]
-        absent += [f"node-{n + 1}-of-{expected.count}" for n in range(len(joined) + len(absent), expected.count)]
-        # An absent host, known by its address alone, may yet match a pattern; but not a name that is here.
+        aliases = {name: address_of(name) for name in names if name.lower() not in here}
+        absent = [name for name, address in aliases.items() if address not in here]
+        absent += [f"{NAMELESS}{n + 1}-of-{expected.count}" for n in range(len(joined) + len(absent), expected.count)]
+        # A host that is not known by its name may be one that a pattern means, but not one that is here by name.
         has_all_named = bool(plan.hosts) and all(glob.lower() in here for glob in plan.hosts)
         if not absent or has_all_named or time.monotonic() >= deadline:
-            return joined, [name for name in absent if matches_any([name], plan.hosts)]
+            joined = [replace(h, aliases=tuple(n for n in aliases if aliases[n] == h.address)) for h in joined]
+            may_be_meant = [] if has_all_named else [n for n in absent if n.startswith(NAMELESS) or address_of(n) == n]
+            return joined, [name for name in absent if name in may_be_meant or matches_any([name], plan.hosts)]
         if not announced:
             listed = ", ".join(absent[:5]) + (f" and {len(absent) - 5} more" if len(absent) > 5 else "")
             note(f"Waiting up to {plan.limits.join_wait_s:g} s for {listed} to join")

@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -22,10 +22,16 @@ class Target:
     address: str | None = None  # of a Ray that this machine is a node of
     through_head_of: ClusterFile | None = None
     expected: Expected = Expected()  # noqa: RUF009 (frozen)
+    options: tuple[str, ...] = ()  # of the command line, that led here
 
 
 def find_target(address: str | None, cluster_path: Path | None) -> Target:
-    address = address or os.environ.get("RAY_ADDRESS")
+    given = {"--address": address, "--cluster": cluster_path}
+    options = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
+    return replace(_choose(address or os.environ.get("RAY_ADDRESS"), cluster_path), options=options)
+
+
+def _choose(address: str | None, cluster_path: Path | None) -> Target:
     cluster = read_cluster_file(cluster_path) if cluster_path else None
     if address == "local":
         return Target("Starting an embedded Ray to audit this machine")

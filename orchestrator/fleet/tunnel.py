@@ -8,17 +8,16 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
-from threading import Thread
 
 import yaml
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.cluster_file import Auth, ClusterFile
+from orchestrator.fleet.deadline import within
 
 DASHBOARD_PORT = 8265  # it listens on the head's loopback only
-LOOKUP_LIMIT_S = 14.0
+STEP_LIMIT_S = 12.0  # for each step of the way there
 # Host keys go unchecked, as they do under `ray up`, whose cloud nodes get new ones each time.
 _SSH_OPTIONS = {
     "StrictHostKeyChecking": "no",
@@ -70,11 +69,13 @@ def open_tunnel(cluster: ClusterFile, folder_to_make: str) -> Iterator[Tunnel]:
         ) as process,
     ):
         try:
-            home = next((line.partition(_HOME_MARK)[2] for line in process.stdout or () if _HOME_MARK in line), None)
-            if home is None:
+            homes = (line.partition(_HOME_MARK)[2] for line in process.stdout or () if _HOME_MARK in line)
+            try:
+                home = within(STEP_LIMIT_S, lambda: next(homes))
+            except (StopIteration, TimeoutError) as error:
                 errors.seek(0)
-                cause = errors.read().strip().rpartition("\n")[2]
-                raise UsageError(f"cannot reach the head of {cluster.path} as {login}: {cause}")
+                cause = errors.read().strip().rpartition("\n")[2] or error
+                raise UsageError(f"cannot reach the head of {cluster.path} as {login}: {cause}") from None
             yield Tunnel(ssh, login, home.strip(), f"http://127.0.0.1:{port}")
         finally:
             process.kill()
@@ -83,23 +84,17 @@ def open_tunnel(cluster: ClusterFile, folder_to_make: str) -> Iterator[Tunnel]:
 def _find_head(cluster: ClusterFile) -> tuple[str, Auth]:
     if host := cluster.provider.external_head_ip or cluster.provider.head_ip:
         return host, cluster.auth
-    answer: Future[tuple[str, Auth]] = Future()
 
-    def ask_the_cloud() -> None:
+    def ask_the_cloud() -> tuple[str, Auth]:
         from ray.autoscaler.sdk import bootstrap_config, get_head_node_ip
 
-        try:
-            config = bootstrap_config(yaml.safe_load(cluster.path.read_bytes()))  # names the key that the launcher made
-            answer.set_result((get_head_node_ip(config), Auth.model_validate(config["auth"])))
-        except BaseException as error:  # each cloud's SDK has its own, and the launcher may exit
-            answer.set_exception(RuntimeError(error))
+        config = bootstrap_config(yaml.safe_load(cluster.path.read_bytes()))  # names the key that the launcher made
+        return get_head_node_ip(config), Auth.model_validate(config["auth"])
 
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            Thread(target=ask_the_cloud, daemon=True).start()
-            return answer.result(LOOKUP_LIMIT_S)
-    except (RuntimeError, TimeoutError) as error:
-        cause = str(error) or "the cloud did not answer in time"
+            return within(STEP_LIMIT_S, ask_the_cloud)
+    except (Exception, SystemExit) as error:  # each cloud's SDK has its own, and the launcher may exit
         raise UsageError(
-            f"cannot find the head of {cluster.path}: {cause} (--address local audits this machine)"
+            f"cannot find the head of {cluster.path}: {error} (--address local audits this machine)"
         ) from None

@@ -12,6 +12,7 @@ class PciFunction:
     device: int
     subsystem: int
     device_class: int  # base class and subclass
+    is_passed_through: bool  # to a virtual machine
 
 
 def local_cpus(address: str, root: Path = PCI_DEVICES) -> set[int]:
@@ -26,7 +27,13 @@ def functions_of(vendor: int, root: Path = PCI_DEVICES) -> list[PciFunction]:
         return int((folder / name).read_text(), 16)
 
     return [
-        PciFunction(path.name, number(path, "device"), number(path, "subsystem_device"), number(path, "class") >> 8)
+        PciFunction(
+            path.name,
+            number(path, "device"),
+            number(path, "subsystem_device"),
+            number(path, "class") >> 8,
+            is_passed_through=(path / "driver").resolve().name == "vfio-pci",
+        )
         for path in sorted(root.glob("*"))
         if number(path, "vendor") == vendor
     ]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 import traceback
 from typing import Any
@@ -14,6 +15,9 @@ from orchestrator.worker.jobs import Outcome, not_ok
 from orchestrator.worker.telemetry import Telemetry
 from orchestrator.worker.timing import Timing, measure
 from tasks.spec import Case, Device, Unavailable, Unsupported, Workload, WrongResult
+
+_NO_LIBRARY = re.compile(r"cannot open shared object|not found in the system path|undefined symbol")
+_NO_MEMORY = re.compile(r"(?i)out of memory|RESOURCE_EXHAUSTED|can't allocate memory")
 
 
 def run_case(family: Family, case: Case, device: Device, sensors: Sensors | None) -> Outcome:
@@ -33,9 +37,15 @@ def outcome_of(error: Exception, declared_bytes: int | None = None) -> Outcome:
             return not_ok(status, str(error) or kind.__name__)
     traceback.print_exception(error)
     summary = " ".join(str(error).split())[:500]
-    if isinstance(error, ImportError):
+    if isinstance(error, ImportError) or _NO_LIBRARY.search(summary):
         return not_ok("unavailable", f"a library is missing or broken on this host ({summary}): install it there")
-    if isinstance(error, MemoryError) or "out of memory" in summary.lower():
+    if "no kernel image is available" in summary:
+        return not_ok("unavailable", "the framework on this host has no code for this card: install a build that has")
+    if "busy or unavailable" in summary:
+        return not_ok(
+            "unavailable", f"another process has the device to itself, or it is set to refuse work: {summary}"
+        )
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(summary):
         if declared_bytes is None:
             return not_ok("skipped", f"does not fit the device's memory: {summary}")
         return not_ok("unavailable", f"should fit, but ran out of memory: see what else holds some ({summary})")

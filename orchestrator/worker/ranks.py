@@ -1,12 +1,15 @@
 """How the processes of a collective find each other, and what one rank's trouble means for the others."""
 
 import os
+import re
 import socket
 from collections.abc import Sequence
 
 import psutil
 
 from orchestrator.worker.jobs import Outcome, Rendezvous, not_ok
+
+_LOST_PEER = re.compile(r"(?i)(closed|reset) by peer|remote process|connection was likely closed|broken pipe")
 
 
 def within_this_host(ranks: int) -> Rendezvous:
@@ -32,13 +35,17 @@ def environment(rendezvous: Rendezvous, place: int) -> dict[str, str]:
 
 
 def reconcile(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """A rank that cannot start leaves the others hanging, and one that is killed for hanging makes them raise."""
-    absent = next((outcome for outcome in outcomes if outcome["status"] in ("unavailable", "skipped")), None)
-    hung = next((outcome for outcome in outcomes if outcome["status"] == "timeout"), None)
+    """Takes the ranks' outcomes in the order in which they came, and spares those that another rank brought down."""
 
-    def consequence(outcome: Outcome) -> Outcome:
-        if absent and outcome["status"] in ("error", "timeout"):
-            return outcome | not_ok("unavailable", f"another rank could not take part: {absent['message']}")
-        return outcome | not_ok("timeout", hung["message"]) if hung and outcome["status"] == "error" else outcome
+    def is_secondary(outcome: Outcome) -> bool:
+        return outcome["status"] == "timeout" or (
+            outcome["status"] == "error" and _LOST_PEER.search(outcome["message"]) is not None
+        )
 
-    return [consequence(outcome) for outcome in outcomes]
+    troubles = [outcome for outcome in outcomes if outcome["status"] != "ok"]
+    if troubles and troubles[0]["status"] == "timeout":  # the first to be killed for hanging makes the others raise
+        return [o | not_ok("timeout", troubles[0]["message"]) if o["status"] == "error" else o for o in outcomes]
+    if cause := next((outcome for outcome in troubles if not is_secondary(outcome)), None):
+        spared = not_ok("unavailable", f"another rank dropped out: {cause['message']}")
+        return [outcome | spared if is_secondary(outcome) else outcome for outcome in outcomes]
+    return list(outcomes)

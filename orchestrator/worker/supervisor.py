@@ -42,7 +42,7 @@ def run_family(job: NodeJob, on_result: Callable[[Result], None]) -> NodeReport:
     lanes = defaultdict(list)
     for shift in each_alone:  # only one process at a time can open a TPU chip, which may hold two devices
         (found,) = shift.devices
-        lanes[found.ray_ids if found.resource == "TPU" else found.device.device_id].append(shift)
+        lanes[found.device.pci_address if found.resource == "TPU" else found.device.device_id].append(shift)
     supervisor.work(list(lanes.values()), publish)
     supervisor.work([_shifts(job, "turns", lambda found: found.device.device_id)], publish)
     supervisor.work([[shift] for shift in _shifts(job, "node", lambda found: found.device.model)], publish)
@@ -76,7 +76,7 @@ def _shifts(job: NodeJob, layout: Layout, group_of: Callable[[Found], str]) -> l
 def shared_visibility(devices: Sequence[Found]) -> Mapping[str, str | None]:
     """The environment in which one process sees all these devices."""
     if devices[0].resource == "TPU":
-        return tpu.visibility(list(dict.fromkeys(found.ray_ids[0] for found in devices)))
+        return tpu.visibility(list(dict.fromkeys(found.env["TPU_VISIBLE_CHIPS"] or "" for found in devices)))
     return {
         name: value and ",".join(dict.fromkeys(found.env[name] or "" for found in devices))
         for name, value in devices[0].env.items()

@@ -31,7 +31,7 @@ class Scripted(Case):
 def cases(settings, device):
     for number, action in enumerate(settings.steps):
         yield Scripted(
-            name=f"{number}-{action}",
+            name=f"{number}-{action}" + (f"-{device.node_devices}" if action == "counted" else ""),
             action=action,
             settings=settings,
             unit="GB/s",

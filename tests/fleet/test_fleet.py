@@ -26,9 +26,10 @@ def fleet():
         head = network.add("head")
         nvidia = network.add("nvidia", PYTHONPATH=str(FAKES), FAKE_GPUS=json.dumps(cards))
         amd = network.add("amd", PYTHONPATH=str(FAKES), FAKE_AMD_GPUS=json.dumps(amd_cards))
-        tpu = network.add("tpu", write_pci_bus(network.folder / "bus", tpu_chips(4)), **TPU_ENV)
+        # Three chips, which is not a number that Ray lets one task ask for.
+        tpu = network.add("tpu", write_pci_bus(network.folder / "bus", tpu_chips(3)), **TPU_ENV)
         head.start_ray()
-        options = {nvidia: "--num-gpus=3", amd: "--num-gpus=3", tpu: """--resources='{"TPU": 4}'"""}
+        options = {nvidia: "--num-gpus=3", amd: "--num-gpus=3", tpu: """--resources='{"TPU": 3}'"""}
         for worker, resources in options.items():
             worker.start_ray(head, f"--num-cpus=1 {resources}")
         yield SimpleNamespace(network=network, head=head, nvidia=nvidia, tpu=tpu)
@@ -49,14 +50,14 @@ def with_details(rows):
 
 def test_every_device_is_measured_exactly_once_under_its_own_identity(cli):
     audit = cli.json("run", *scripted("ok", "turns", "node"), "--set", "limits.busy_wait_s=1", status=3)
-    tpus = [f"tpu:tpu-0000:00:0{4 + chip}-0" for chip in range(4)]
+    tpus = [f"tpu:tpu-0000:00:0{4 + chip}-0" for chip in range(3)]
     assert verdicts(audit) == dict.fromkeys(["head:cpu", *GPUS, *tpus], "pass") | {
         "amd-0": "untested",  # measured alone, but not together with its busy neighbour
         "amd-1": "untested",
         "amd:gpu-missing-2": "untested",
     }
     rows = with_details(cli.rows())
-    assert not rows.duplicated(["device_id", "case_name"]).any() and len(rows) == 10 * 3 + 1
+    assert not rows.duplicated(["device_id", "case_name"]).any() and len(rows) == 9 * 3 + 1
     messages = rows.groupby("device_id").message.first()
     assert list(rows[rows.device_id == "amd-0"].status) == ["ok", "ok", "unavailable"]
     assert "GPU 1 is in use" in messages["amd-0"]
@@ -67,7 +68,7 @@ def test_every_device_is_measured_exactly_once_under_its_own_identity(cli):
     assert list(alone.host) == list(alone.hostname)
     assert list(alone.CUDA_VISIBLE_DEVICES[GPUS]) == GPUS and list(alone.temperature_c[GPUS]) == [50, 51, 52]
     assert list(alone.accelerator[GPUS]) == ["H100-SXM", "H100-SXM", "A100-SXM4-80GB"]
-    assert alone.HIP_VISIBLE_DEVICES["amd-0"] == "1" and list(alone.TPU_VISIBLE_CHIPS[tpus]) == list("0123")
+    assert alone.HIP_VISIBLE_DEVICES["amd-0"] == "1" and list(alone.TPU_VISIBLE_CHIPS[tpus]) == list("012")
     turns = rows[(rows.case_name == "1-turns") & (rows.host == "nvidia")].sort_values("began")
     assert (turns.began.iloc[1:].to_numpy() > turns.ended.iloc[:-1].to_numpy()).all()
     together = rows[rows.case_name == "2-node"].set_index("device_id")
@@ -89,11 +90,13 @@ def test_a_device_that_other_ray_work_holds_is_untested_and_its_neighbours_are_m
     command = f'python -c "{program % fleet.nvidia.address}"'
     with fleet.head.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as holder:
         held = GPUS[int(read_until(holder, "holds").split()[-1])]
-        audit = cli.json("run", *scripted("ok"), "--host", "nvidia", "--set", "limits.busy_wait_s=1", status=3)
+        audit = cli.json("run", *scripted("counted"), "--host", "nvidia", "--set", "limits.busy_wait_s=1", status=3)
     assert verdicts(audit) == dict.fromkeys(GPUS, "pass") | {held: "untested"}
 
     assert verdicts(cli.json("run", "--resume")) == dict.fromkeys(GPUS, "pass")
-    assert sorted(cli.rows().status) == ["ok", "ok", "ok", "unavailable"]
+    # The case's name holds the number of free devices of the model, so the resumed run plans another in its place.
+    rows = cli.rows()
+    assert list(rows[rows.device_id == held].status) == ["unavailable", "skipped", "ok"]
 
 
 def test_a_killed_driver_leaves_nothing_behind_and_is_resumed_with_no_row_lost_or_doubled(fleet, cli):
@@ -133,4 +136,4 @@ def test_a_host_that_loses_power_costs_only_its_own_unfinished_work(fleet, cli):
     fleet.nvidia.power_off()
     assert "the host was lost" in process.communicate(timeout=90)[0] and process.returncode == 3
     statuses = cli.rows().groupby("host").status.agg(sorted).to_dict()
-    assert statuses == {"nvidia": ["ok"] * 3 + ["unavailable"] * 6, "tpu": ["ok"] * 12}
+    assert statuses == {"nvidia": ["ok"] * 3 + ["unavailable"] * 6, "tpu": ["ok"] * 9}

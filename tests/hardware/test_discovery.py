@@ -16,6 +16,7 @@ def discover(monkeypatch, tmp_path):
     monkeypatch.setattr(nvidia, "pynvml", pynvml)
     monkeypatch.setitem(sys.modules, "amdsmi", amdsmi)
     monkeypatch.delenv("NVIDIA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(probe, "_may_see_only_some", lambda: False)
 
     def discover(gpus=(), amd_gpus=(), bus=None):
         monkeypatch.setenv("FAKE_GPUS", json.dumps(gpus))
@@ -59,6 +60,13 @@ def test_sensors_are_joined_by_uuid_and_an_unsupported_query_is_null(discover, m
 def test_a_gpu_host_with_a_broken_driver_is_not_taken_for_a_cpu_host(discover):
     (found,) = discover(bus={"0000:18:00.0": (0x10DE, 0x2330, 0, 0x030200), "0000:05:00.0": (0x10DE, 1, 0, 0x068000)})
     assert found.problem.status == "unavailable" and "Driver Not Loaded" in found.problem.message
+
+
+def test_a_card_on_the_bus_that_the_driver_does_not_list_is_reported(discover):
+    bus = {f"0000:1{n}:00.0": (0x10DE, 0x2330, 0, 0x030200) for n in range(3)}
+    for_a_display = {"0000:02:00.0": (0x10DE, 0x128B, 0, 0x030000)}
+    found = discover([{"uuid": "GPU-a"}, {"uuid": "GPU-b"}], bus=bus | for_a_display)
+    assert [each.problem and "NVML does not list it" in each.problem.message for each in found] == [None, None, True]
 
 
 def test_amd_cards_go_by_their_hip_number_and_have_telemetry(discover):

@@ -34,6 +34,7 @@ def test_an_h100s_buffers_dwarf_its_cache_and_are_set_against_its_peaks():
         ("copy-4096MiB", 3350),
         ("triad-4096MiB", 3350),
     ]
+    assert planned_family("memory").cases(replace(H100, memory_bytes=0))[0].name == "copy-1024MiB"
     link = planned_family("host-link").cases(H100)
     assert [case.peak_gb_per_s for case in link] == pytest.approx([63, 63, 126], abs=0.1)
     assert {case.layout for case in link} == {"turns"}

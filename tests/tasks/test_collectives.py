@@ -44,8 +44,21 @@ def test_a_rank_that_hangs_is_a_timeout_on_every_rank():
 
 
 def test_a_rank_that_cannot_start_fails_no_other():
-    outcomes = ranks.reconcile([not_ok("timeout", "hung"), not_ok("unavailable", "in use")])
+    outcomes = ranks.reconcile([not_ok("unavailable", "in use"), not_ok("timeout", "hung")])
     assert [outcome["status"] for outcome in outcomes] == ["unavailable"] * 2
+
+
+def test_a_rank_that_fails_keeps_its_own_error_and_fails_no_other():
+    lost, failed = not_ok("error", "Connection closed by peer"), not_ok("error", "uncorrectable ECC error")
+    outcomes = ranks.reconcile([lost, failed, not_ok("timeout", "hung")])
+    assert [outcome["status"] for outcome in outcomes] == ["unavailable", "error", "unavailable"]
+    assert all("ECC" in outcome["message"] for outcome in outcomes)
+
+
+def test_a_pair_on_gigabit_ethernet_has_time_to_finish():
+    for preset in ("standard", "full"):
+        pair = planned_family("collectives", preset=preset).cases(replace(H100, node_devices=8))[1]
+        assert pair.timeout_s > 60 + (pair.timing.steps + 5) * pair.buffer_bytes * 2 * 15 / 16 / 117e6
 
 
 def test_a_lone_device_is_skipped():

@@ -80,6 +80,20 @@ def test_running_out_of_memory_is_no_pass_where_the_case_should_fit():
     assert (outcome_of(error, 2**31)["status"], outcome_of(error)["status"]) == ("unavailable", "skipped")
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError("libcudart.so.13: cannot open shared object file: No such file or directory"),
+        ValueError("libcublas.so.*[0-9] not found in the system path"),
+        RuntimeError("CUDA error: no kernel image is available for execution on the device"),
+        RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
+        RuntimeError("RESOURCE_EXHAUSTED: Error allocating device buffer"),
+    ],
+)
+def test_what_is_wrong_with_the_hosts_software_does_not_fail_the_device(error):
+    assert outcome_of(error, declared_bytes=1)["status"] == "unavailable"
+
+
 def test_a_blocked_sensor_costs_only_its_columns(monkeypatch):
     class Blocked:
         under_load = state = process_ids = staticmethod(lambda: time.sleep(30))
