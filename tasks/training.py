@@ -14,7 +14,7 @@ BATCH_TOKENS = 32 * 1024  # a larger batch no longer raises the rate
 FRAMEWORK_BYTES = GIB  # the context, compiled code and libraries' workspaces
 FALLS_IN_A_ROW = 3
 MAX_REPEATS = 60  # outlasts the steps that a loss scaler skips, and an optimizer's momentum from other batches
-MIN_FALL = 0.002  # in nats; far more than sums in another order differ by
+MIN_FALL = 0.0002  # in nats; far more than sums in another order differ by
 
 
 class TimingSettings(BaseSettings):

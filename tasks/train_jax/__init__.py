@@ -18,6 +18,7 @@ GPT2_SIZES = {"vocabulary": 50257, "width": 768, "layers": 12}
 CPU_SIZES = {"vocabulary": 8192, "width": 256, "layers": 4}
 HEAD_SIZE = 64
 MIN_TOKENS = 16  # of a micro-batch: the loss of fewer says too little
+PARAMETERS_PER_TOKEN = 8  # of a step; with fewer, a model learns too little of one random batch for the check
 
 _NORM_POSITIONS = one_of("place", ("before", "after"), {"pre": "before", "post": "after"})
 _SCHEDULES = one_of(
@@ -109,7 +110,7 @@ def cases(settings: Settings, device: Device) -> Iterator[GptCase]:
             dtype=described.dtype,
             memory_bytes=described.memory_bytes,
             baseline=baseline,
-            skip=_why_not(described.dtype, device),
+            skip=_why_not(described, devices, device),
             layout="node" if devices > 1 else "parallel",
             training=described,
             devices=devices,
@@ -139,10 +140,14 @@ def describe(settings: Settings, device: Device) -> Training:
         return replace(described, micro_batch=batch).memory_bytes
 
     by_default = 4 if on_cpu else training.filling_batch(needs, described.sequence, device)
-    return replace(described, micro_batch=settings.micro_batch or by_default)
+    checkable = described.parameters // (PARAMETERS_PER_TOKEN * described.accumulation * described.sequence)
+    return replace(described, micro_batch=settings.micro_batch or max(1, min(by_default, checkable)))
 
 
-def _why_not(dtype: str, device: Device) -> str | None:
+def _why_not(described: Training, devices: int, device: Device) -> str | None:
+    dtype, most_tokens = described.dtype, described.parameters // PARAMETERS_PER_TOKEN
+    if devices * described.tokens_per_device > most_tokens:
+        return f"this model's loss can be checked on up to {most_tokens} tokens in a step: make the step smaller"
     if dtype not in (*device.dtypes, "fp32"):  # a TPU makes an fp32 product of several in bf16
         return f"{device.model} has no hardware for {dtype} matrix products"
     return "XLA has no fp16 attention for CPUs" if (dtype, device.kind) == ("fp16", "cpu") else None

@@ -105,11 +105,14 @@ def training_step(t: Training, mesh: Mesh) -> Any:
     """A function of the state, a batch's number, and whether the step is the check's. Each device holds the whole
     model and draws its own tokens. It returns the new state, and the loss."""
 
+    # In bf16, weights that have grown under a high rate would round a small update away.
+    check_rate = max(CHECK_RATE, t.learning_rate / 3) if t.param_dtype == "bf16" else CHECK_RATE
+
     def step(state: State, batch_number: jax.Array, is_check: jax.Array) -> tuple[State, jax.Array]:
         tokens = random_tokens(t, batch_number, jax.lax.axis_index(AXIS))
         with jax.default_matmul_precision("highest" if t.dtype == "fp32" else "default"):  # or it would be tf32
             loss, gradients = jax.lax.pmean(loss_and_gradients(t, state.params, tokens), AXIS)
-        rate = jnp.where(is_check, CHECK_RATE, schedule(t)(state.count))
+        rate = jnp.where(is_check, check_rate, schedule(t)(state.count))
         updates, moments = optimizer(t, rate).update(gradients, state.optimizer, state.params)
         params, moments = optax.apply_updates(state.params, updates), optax.tree.cast_like(moments, state.optimizer)
         return State(params, moments, state.count + 1, jnp.where(is_check, 0, state.loss_sum + loss)), loss

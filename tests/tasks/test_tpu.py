@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -21,6 +22,8 @@ pytest.importorskip("libtpu")
 
 # Google's figures for one chip: bf16 TFLOP/s, and GiB.
 CHIPS = {"v4:2x2x1": (275, 32), "v5e:2x2": (197, 16), "v5p:2x2x1": (459, 95), "v6e:2x2": (918, 32)}
+# The search for the fastest tiling takes most of a compilation, and changes the memory by about 1%.
+QUICKLY = {"exec_time_optimization_effort": -1.0}
 
 
 @functools.cache
@@ -37,12 +40,12 @@ def chips(topology):
     return devices, peaks.with_peak(device, {})
 
 
-def compile_training(case, devices):
-    t, mesh = case.training, Mesh(devices[: case.devices], (step.AXIS,))
+def compile_training(t, devices):
+    mesh = Mesh(devices, (step.AXIS,))
     shapes = jax.eval_shape(functools.partial(step.initial_state, t), step.parameter_shapes(t))
     everywhere = NamedSharding(mesh, PartitionSpec())
     state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), shapes)
-    return step.training_step(t, mesh).lower(state, 0, False).compile()
+    return step.training_step(t, mesh).lower(state, 0, False).compile(QUICKLY)
 
 
 @pytest.mark.parametrize("topology", CHIPS)
@@ -59,7 +62,7 @@ def test_gemm_compiles_and_fits(topology):
     for case in {case.dtype: case for case in sorted(cases, key=lambda case: case.shape)}.values():
         (m, n, k), chip = case.shape, SingleDeviceSharding(devices[0])
         a, b = (jax.ShapeDtypeStruct((rows, k), gemm_jax.DTYPES[case.dtype], sharding=chip) for rows in (m, n))
-        compiled = gemm_jax.multiply.lower(a, b).compile()
+        compiled = gemm_jax.multiply.lower(a, b).compile(QUICKLY)
         assert compiled.out_info.dtype == {"bf16": jnp.bfloat16, "int8": jnp.int32}[case.dtype]
         assert compiled.cost_analysis()["flops"] == pytest.approx(2 * m * n * k, rel=1e-3)
         assert needed_bytes(compiled) <= case.memory_bytes <= device.memory_bytes
@@ -71,7 +74,8 @@ def test_the_training_step_compiles_over_four_chips_and_fits(topology):
     (standard,) = planned_family("train-jax").cases(device)
     _, together = planned_family("train-jax", preset="full").cases(device)
     assert together.training == standard.training and not together.skip
-    compiled = compile_training(together, devices)
-    print(topology, together.name, needed_bytes(compiled) / GIB, together.memory_bytes / GIB)
+    # The layers are alike, so only the chip with the least memory is made to compile all twelve.
+    t = together.training if topology.startswith("v5e") else replace(together.training, layers=1)
+    compiled = compile_training(t, devices)
     assert "splash" in compiled.as_text() and "all-reduce" in compiled.as_text()
-    assert needed_bytes(compiled) <= together.memory_bytes <= 0.9 * device.memory_bytes
+    assert needed_bytes(compiled) <= t.memory_bytes <= together.memory_bytes <= 0.9 * device.memory_bytes

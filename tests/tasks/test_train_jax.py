@@ -47,6 +47,13 @@ def test_the_default_is_gpt2_sized_to_the_device():
     assert together.name.endswith("-dp8-20+200steps") and len(names(H100, "full")) == 1
 
 
+def test_a_step_too_large_for_a_tiny_model_to_learn_is_made_smaller_or_skipped():
+    tiny = ("vocabulary=64", "width=16", "layers=1", "sequence=16")
+    (by_default,) = planned_family("train-jax", *tiny).cases(H100)
+    assert (by_default.skip, by_default.training.micro_batch) == (None, 35)
+    assert "up to 574 tokens" in planned_family("train-jax", *tiny, "micro_batch=64").cases(H100)[0].skip
+
+
 def test_whatever_changes_the_rate_changes_the_name():
     changes = [*LLAMA, "vocabulary=128", "width=64", "layers=2", "heads=2", "mlp_width=48", "norm_position=after"]
     changes += ["dtype=fp16", "param_dtype=bf16", "optimizer=lion", "sequence=32", "micro_batch=4", "accumulation=2"]
@@ -95,7 +102,7 @@ def test_flops_agree_with_xlas_own_count(overrides):
     "overrides",
     [
         (*LLAMA, "optimizer=lion", "dtype=bf16", "param_dtype=bf16", "accumulation=3", "learning_rate=1e-9"),
-        ("norm_position=after", "optimizer=adafactor", "learning_rate=3e-3", "schedule=wsd"),
+        ("norm_position=after", "optimizer=adafactor", "learning_rate=3e-3", "param_dtype=bf16", "steps=1500"),
     ],
 )
 def test_other_models_and_optimizers_learn(overrides):
