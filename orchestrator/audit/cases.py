@@ -15,7 +15,8 @@ BURN_IN = "burn-in"  # the case name of a burn-in's intervals, taken together
 NATURAL_SPREADS = {
     "device": (0.0, 0.004),
     "training": (0.02, 0.006),
-    "brief": (0.02, 0.01),  # tiny products, and checks, whose steps wait on the host
+    "brief": (0.02, 0.01),  # tiny products
+    "check": (0.04, 0.03),  # loads so short that they straddle the moment at which a card reaches its power limit
     "eager": (0.10, 0.05),  # bound by the host's CPU
     "link": (0.04, 0.02),  # depends on the slot, and on which socket holds the memory
     "network": (0.10, 0.10),
@@ -82,10 +83,11 @@ def _traits(
             yardstick = family
     is_tiny = np.prod([edge or np.inf for edge in shape], dtype=float) < 1024**3
     natures = {
-        "eager": "eager" in (implementation, *words),
+        "eager": "eager" in (implementation, *words) or (family == "train-torch" and implementation in ("fp32", "amp")),
         "training": family.startswith("train"),
         "link": family in ("host-link", "collectives"),
-        "brief": is_tiny or family == "integrity",
+        "check": family == "integrity" and not case_name.startswith(BURN_IN),
+        "brief": is_tiny,
     }
     nature = next((name for name, applies in natures.items() if applies), "device")
     return dtype, timing, *shape, table_peak, yardstick, nature

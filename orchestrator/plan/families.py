@@ -18,7 +18,6 @@ from tasks.spec import Case, Device, Workload
 
 # In the order in which they run.
 BUILT_IN = ("gemm", "memory", "host-link", "kernels", "float8", "train-torch", "train-jax", "integrity", "collectives")
-BUILT_IN = tuple(name for name in BUILT_IN if importlib.util.find_spec(f"tasks.{name.replace('-', '_')}"))  # type: ignore[assignment]
 ENTRY_POINT_GROUP = "fleetmark.families"
 MAX_CASES = 4096  # of one family on one device
 # A case may take this share of a device's memory; the rest is for the framework, and on a CPU for the host.
