@@ -18,7 +18,7 @@ NATURAL_SPREADS = {
     "brief": (0.02, 0.01),  # tiny products
     "check": (0.04, 0.03),  # loads so short that they straddle the moment at which a card reaches its power limit
     "eager": (0.10, 0.05),  # bound by the host's CPU
-    "link": (0.04, 0.02),  # depends on the slot, and on which socket holds the memory
+    "link": (0.05, 0.04),  # depends on the slot, and on what else uses the host's memory
     "network": (0.10, 0.10),
     "cpu": (0.15, 0.12),
 }

@@ -81,18 +81,23 @@ def _print_plan(plan: "Plan", output: Format) -> None:
     import yaml
 
     from orchestrator.plan.build import EXAMPLE_DEVICE
+    from orchestrator.plan.estimate import estimate_s
 
     stored = plan.model_dump(mode="json")
     settings = {planned.family.name: planned.settings for planned in plan.families}
     as_config = stored | {"families": list(settings)} | settings
     cases = {planned.family.name: [case.name for case in planned.cases(EXAMPLE_DEVICE)] for planned in plan.families}
     if output is Format.json:
-        print_json(as_config | {"example_cases": cases})
+        print_json(as_config | {"example_cases": cases, "estimated_s": round(estimate_s(plan))})
     elif output is Format.csv:
         records = [{"family": family, "case_name": name} for family, names in cases.items() for name in names]
         print_records(records, ("family", "case_name"), output)
     else:
         print(yaml.safe_dump(as_config, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110))
-        print(f"# Cases suit each device. An {EXAMPLE_DEVICE.model} would run:")
+        seconds = estimate_s(plan)
+        time = f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:.0f} minutes"
+        print(
+            f"# Cases suit each device, and hosts run side by side. An {EXAMPLE_DEVICE.model} would take about {time} for:"
+        )
         for family, names in cases.items():
             print(f"#   {family} ({len(names)}): {' '.join(names[:20])}{' …' * (len(names) > 20)}")

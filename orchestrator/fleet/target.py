@@ -51,7 +51,8 @@ def _choose(address: str | None, cluster_path: Path | None) -> Target:
             raise UsageError("the address is `auto`, but no Ray runs on this machine")
         address = running[0] if running else None
     if address:
-        described = cluster or (launched_from and read_cluster_file(launched_from))
+        is_here = address in running or _is_loopback(address.rpartition(":")[0])
+        described = cluster or (read_cluster_file(launched_from) if is_here and launched_from else None)
         where = "the Ray that runs on this machine, at" if address in running else "the Ray cluster at"
         return Target(f"Using {where} {address}", address, expected=described.expected() if described else Expected())
 
@@ -80,7 +81,8 @@ def _ray_on_this_machine() -> tuple[list[str], Path | None]:
         if words[0].endswith("/raylet") and "--gcs-address" in flags and not is_embedded:
             addresses.add(flags["--gcs-address"])
         if "--autoscaling-config" in flags and "--gcs-address" in flags:
-            launched_from = Path(flags["--autoscaling-config"]).expanduser()
+            path = Path(flags["--autoscaling-config"]).expanduser()
+            launched_from = path if os.access(path, os.R_OK) else launched_from  # it may be in a container
     return sorted(addresses), launched_from
 
 

@@ -1,0 +1,49 @@
+"""The stored dataset of format 1: a standard run, three quick runs and a burn-in on one healthy H100."""
+
+import shutil
+
+import pandas as pd
+import pytest
+
+from orchestrator.driver import stored_plan
+from orchestrator.plan.build import build_plan
+from orchestrator.plan.estimate import estimate_s
+from orchestrator.results.dataset import Dataset
+from orchestrator.results.read import read_files
+from orchestrator.results.runs import list_runs
+from orchestrator.review import audit_run
+from tests.support import PROJECT
+
+STORED = PROJECT / "tests" / "data" / "format-1"
+
+
+def test_it_opens_whole():
+    dataset, plain = Dataset(STORED), pd.read_parquet(STORED)
+    reading = read_files(dataset, dataset.data_files())
+    assert (reading.table.num_rows, reading.damaged, set(plain.schema_version)) == (114, {}, {1})
+    assert set(plain.columns) <= set(reading.table.column_names)
+    assert reading.table.to_pandas().count()[plain.columns].equals(plain.count())
+    presets = [stored_plan(dataset, run.run_id)[1].preset for run in list_runs(dataset)]
+    assert presets == ["standard", "quick", "quick", "quick", "burn-in"]
+
+
+def test_every_run_passes_although_the_host_link_varied():
+    dataset = Dataset(STORED)
+    assert [audit_run(dataset, run.run_id)[0].devices[0].verdict for run in list_runs(dataset)] == ["pass"] * 5
+
+
+@pytest.mark.parametrize(("family", "factor"), [("gemm", 0.97), ("memory", 0.97), ("host-link", 0.75)])
+def test_a_real_drop_in_the_last_quick_run_does_not_pass(tmp_path, family, factor):
+    dataset = Dataset(shutil.copytree(STORED, tmp_path / "copy"))
+    run_id = list_runs(dataset)[3].run_id
+    for path in (tmp_path / "copy").rglob(f"{run_id}-*.parquet"):
+        rows = pd.read_parquet(path, partitioning=None)
+        rows.loc[rows.family == family, "value"] *= factor
+        rows.to_parquet(path)
+    (device,) = audit_run(dataset, run_id)[0].devices
+    assert device.verdict != "pass" and {finding.family for finding in device.findings} == {family}
+
+
+@pytest.mark.parametrize(("preset", "measured_s"), [("standard", 125.4), ("quick", 30.7)])
+def test_the_estimate_is_near_what_these_runs_took(preset, measured_s):
+    assert estimate_s(build_plan(preset=preset)) == pytest.approx(measured_s, rel=0.2)
