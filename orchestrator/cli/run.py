@@ -96,8 +96,6 @@ def _print_plan(plan: "Plan", output: Format) -> None:
         print(yaml.safe_dump(as_config, sort_keys=False, default_flow_style=None, allow_unicode=True, width=110))
         seconds = estimate_s(plan)
         time = f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:.0f} minutes"
-        print(
-            f"# Cases suit each device, and hosts run side by side. An {EXAMPLE_DEVICE.model} would take about {time} for:"
-        )
+        print(f"# Cases suit each device. An {EXAMPLE_DEVICE.model} would take about {time} for:")
         for family, names in cases.items():
             print(f"#   {family} ({len(names)}): {' '.join(names[:20])}{' …' * (len(names) > 20)}")
