@@ -60,9 +60,14 @@ class Cli:
         ]
 
 
-def scripted(*steps):
+# Test hosts share a busy machine, so a test that is not about speed leaves it unjudged.
+ANY_SPEED = [f"--set=audit.{name}_below=0.99" for name in ("fail", "warn", "past_warn", "shared_fail")]
+ANY_SPEED += ["--set=audit.suspect_above_peers=99"]
+
+
+def scripted(*steps, speed=ANY_SPEED):
     """Arguments that run tests/families/scripted.py with one case for each step."""
-    return ["--family", SCRIPTED, "--set", f"scripted.steps={','.join(steps)}"]
+    return ["--family", SCRIPTED, "--set", f"scripted.steps={','.join(steps)}", *speed]
 
 
 def read_until(process, text):

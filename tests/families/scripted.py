@@ -68,7 +68,7 @@ def prepare(case, device):
             os._exit(0)
         if case.action == "hang":
             ctypes.PyDLL(None).sleep(600)  # in native code, holding the GIL
-        time.sleep(0.25 if is_slow else 0.05)
+        time.sleep(0.5 if is_slow else 0.05)
 
     def check():
         if case.action == "wrong" or (case.action == "drift" and len(steps) > 1):

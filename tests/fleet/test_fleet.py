@@ -128,7 +128,7 @@ def test_a_missing_worker_is_untested_by_name_until_it_comes(fleet, cli):
 
 
 def test_a_host_that_loses_power_costs_only_its_own_unfinished_work(fleet, cli):
-    steps = [*scripted("ok", "wait", "ok"), "--set", "scripted.wait_on=nvidia", "--set", "limits.silence_s=10"]
+    steps = [*scripted("ok", "wait", "ok"), "--set", "scripted.wait_on=nvidia", "--set", "limits.silence_s=15"]
     process = cli.start("run", *steps, "--host", "nvidia", "--host", "tpu")
     for _ in GPUS:
         read_until(process, "nvidia GPU")

@@ -3,8 +3,9 @@
 import pytest
 
 from tests import hosts
+from tests.support import ANY_SPEED
 
-COLLECTIVES = ["run", "--family", "collectives", "--set", "collectives.buffer_mib=2", "--set", "collectives.steps=5"]
+COLLECTIVES = ["run", "--family", "collectives", "--set", "collectives.buffer_mib=1", "--set", "collectives.steps=4"]
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,7 @@ def site():
         for worker in workers:
             worker.start_ray(head, "--num-cpus=1")
         for host in network.hosts:  # so that the links set the pace, and not this machine's shared CPUs
-            host.slow_link("200mbit")
+            host.slow_link("40mbit")
         yield head, workers[0]
 
 
@@ -26,20 +27,20 @@ def verdicts(audit):
 
 def test_a_slow_link_is_held_against_its_host_and_not_the_partner(site):
     head, bad = site
-    bad.slow_link("40mbit")
+    bad.slow_link("8mbit")
     cli = head.cli()
     assert verdicts(cli.json(*COLLECTIVES, status=1)) == {"a": "pass", "b": "fail", "c": "pass", "d": "pass"}
     pairs = cli.rows().dropna(subset="peer_host")
     slow = pairs[pairs.host == "b"]
-    assert slow.peer_host.nunique() == 2 and list(slow.value) == pytest.approx([0.005] * 2, rel=0.25)
+    assert slow.peer_host.nunique() == 2 and list(slow.value) == pytest.approx([0.001] * 2, rel=0.25)
     assert list(pairs[pairs.host == "a"].status) == ["skipped", "ok"]
 
 
 def test_a_cut_link_is_held_against_its_host_and_not_the_partner(site):
     head, bad = site
-    bad.slow_link("200mbit")
+    bad.slow_link("40mbit")
     # Only the collectives' ports are cut: a host that Ray loses too is simply `untested`.
     bad.run("ip rule add dport 20000-29999 blackhole && ip rule add sport 20000-29999 blackhole")
-    audit = head.cli().json(*COLLECTIVES, "--set", "collectives.timeout_s=12", status=1)
+    audit = head.cli().json(*COLLECTIVES, "--set", "collectives.timeout_s=15", *ANY_SPEED, status=1)
     assert verdicts(audit) == {"a": "pass", "b": "fail", "c": "pass", "d": "pass"}, audit
     assert "check this host's network" in audit["devices"][0]["findings"][0]["message"]

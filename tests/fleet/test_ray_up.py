@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests import hosts
-from tests.support import PROJECT, eventually, read_until, scripted
+from tests.support import ANY_SPEED, PROJECT, eventually, read_until, scripted
 
 NODES = {"head", "worker-1", "worker-2"}
 
@@ -36,7 +36,7 @@ def site():
 
 def test_the_laptop_gets_the_rows_of_all_three_hosts(site):
     cli, *_ = site
-    done = cli("run", "--preset", "quick")
+    done = cli("run", "--preset", "quick", *ANY_SPEED)
     assert "cluster.yaml" in done.stdout.splitlines()[0] and "worker-2 CPU  gemm" in done.stdout
     assert done.stderr == ""
     rows = cli.rows()
