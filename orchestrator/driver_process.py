@@ -12,6 +12,7 @@ from orchestrator.fleet.hosts import Host
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found
 from orchestrator.interrupts import Interrupts
+from orchestrator.preload import import_meanwhile
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.request import Ending, Request
 from orchestrator.worker.processes import attach
@@ -19,6 +20,8 @@ from orchestrator.worker.processes import attach
 
 def main(request: Request, address: str | None, send: Callable[..., None]) -> Ending:
     interrupts, progress = Interrupts(), ProgressRelay(send)
+    if request.run_id:
+        import_meanwhile("orchestrator.review")  # with pandas, while Ray starts
     try:
         interrupts.listen()
         with attached_ray(address, request.plan) if address else embedded_ray() as env:

@@ -1,7 +1,7 @@
 """The `memory` family: the bandwidth of a device's own memory, on buffers far larger than its caches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -27,6 +27,10 @@ class Settings(BaseSettings):
 class MemoryCase(Case):
     operation: str
     buffer_bytes: int
+
+    @property
+    def moved_bytes(self) -> int:
+        return BUFFERS[self.operation] * self.buffer_bytes
 
 
 def cases(settings: Settings, device: Device) -> Iterator[MemoryCase]:
@@ -69,7 +73,7 @@ def _through_torch(case: MemoryCase, device: Device) -> Workload:
         else:
             torch.add(*sources, alpha=SCALE, out=target)
 
-    return Workload(step=step, check=lambda: _check(target, sources), bytes=BUFFERS[case.operation] * case.buffer_bytes)
+    return Workload(step=step, check=lambda: _check(target, sources, torch.count_nonzero), bytes=case.moved_bytes)
 
 
 def _through_jax(case: MemoryCase) -> Workload:
@@ -86,17 +90,17 @@ def _through_jax(case: MemoryCase) -> Workload:
         target = write(target, *sources)
         return target
 
-    return Workload(step=step, check=lambda: _check(target, sources), bytes=BUFFERS[case.operation] * case.buffer_bytes)
+    return Workload(step=step, check=lambda: _check(target, sources, jax.numpy.count_nonzero), bytes=case.moved_bytes)
 
 
 def _expected(first: Any, second: Any = None) -> Any:
     return first if second is None else first + SCALE * second
 
 
-def _check(target: Any, sources: list[Any]) -> None:
+def _check(target: Any, sources: list[Any], count_true: Callable[[Any], Any]) -> None:
     size = len(target) // CHECK_PARTS
     parts = [slice(start, start + size) for start in range(0, len(target), size)]
-    counts = [int((target[part] != _expected(*(source[part] for source in sources))).sum()) for part in parts]
+    counts = [int(count_true(target[part] != _expected(*(source[part] for source in sources)))) for part in parts]
     if any(counts):
         first = next(part for part, count in zip(parts, counts, strict=True) if count)
         raise WrongResult(

@@ -46,8 +46,10 @@ def _start(home: str) -> None:
     import ray
 
     # Even with no dashboard, Ray starts its process and waits two seconds for it, only to gather usage statistics.
-    # That process is also the one that asks the clouds' metadata services where it runs.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    # That process is also the one that asks the clouds' metadata services where it runs. The autoscaler and the
+    # forwarder of logs would have nothing to do, and each takes a second of CPU time to start.
+    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
+    with mock.patch.multiple("ray._private.node.Node", **unwanted):
         ray.init(
             address="local",
             num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from orchestrator.deadline import within
 from orchestrator.errors import UsageError
 from orchestrator.fleet.attach import SHIPPED_VARIABLE, code_to_ship
-from orchestrator.fleet.deadline import within
 from orchestrator.fleet.tunnel import STEP_LIMIT_S, Tunnel
 from orchestrator.request import Request
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import yaml
 
+from orchestrator.deadline import within
 from orchestrator.errors import UsageError
 from orchestrator.fleet.cluster_file import Auth, ClusterFile
-from orchestrator.fleet.deadline import within
 
 DASHBOARD_PORT = 8265  # it listens on the head's loopback only
 STEP_LIMIT_S = 12.0  # for each step of the way there

@@ -11,7 +11,7 @@ from orchestrator.hardware.sensors import Sensors, open_sensors
 from orchestrator.worker import frameworks
 from orchestrator.worker.harness import outcome_of, run_case
 from orchestrator.worker.jobs import ProcessJob, not_ok
-from orchestrator.worker.processes import attach
+from orchestrator.worker.processes import attach, await_turn
 from orchestrator.worker.telemetry import within_limit
 from tasks.spec import Device
 
@@ -34,6 +34,7 @@ def main(job: ProcessJob, send: Callable[..., None]) -> None:
         send(event="refused", outcome=outcome_of(error, declared_bytes=0), busy=False)
         return
     send(event="ready")
+    await_turn()
 
     for name in job.case_names:
         # The rows of a process that drives several devices go to each of them, and must not carry another's sensors.

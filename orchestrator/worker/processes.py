@@ -49,17 +49,23 @@ def attach() -> tuple[Any, Callable[..., None]]:
     return job, send
 
 
+def await_turn() -> None:
+    """Called by the started module: returns once its parent has called `give_turn`."""
+    with Connection(os.dup(int(sys.argv[1])), writable=False) as parent:
+        parent.recv()
+
+
 class Process:
     def __init__(self, module: str, job: object, env: Mapping[str, str | None], log: IO[bytes] | None = None) -> None:
-        self._events, write_end = Pipe(duplex=False)
+        self._events, far_end = Pipe()
         self._log = log or tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
-        with write_end:
+        with far_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(write_end.fileno())],
+                [sys.executable, "-P", "-m", module, str(far_end.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
-                pass_fds=[write_end.fileno()],
+                pass_fds=[far_end.fileno()],
                 env=environment(env),
                 start_new_session=True,
             )
@@ -81,6 +87,14 @@ class Process:
             if ended:  # its own children may hold the pipe open
                 return None
         raise TimeoutError
+
+    def await_word(self, timeout_s: float) -> None:
+        """Returns when there is an event, which it leaves unread, or when the time is up."""
+        self._events.poll(max(timeout_s, 0))
+
+    def give_turn(self) -> None:
+        with contextlib.suppress(ConnectionError):  # it has died, which `next_event` will show
+            self._events.send(None)
 
     def describe_death(self) -> str:
         code = self._process.returncode

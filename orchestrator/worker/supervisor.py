@@ -1,7 +1,8 @@
 """Runs one family on a node's devices, each in a fresh process, and sees to it that every case ends as a result."""
 
+import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from tasks.spec import Layout
 
 MAX_HANGS_IN_A_ROW = 3  # by then the device has failed, and each further case would cost a whole time limit
 OWN_EXIT_WAIT_S = 3.0  # for the driver to stop listing our last process
+START_TOGETHER_S = 30.0  # for which a device whose turn it is waits for the others' processes to start
 
 STUCK_MESSAGE = "a process that hung on this device cannot be killed: reset the device or reboot the host"
 
@@ -25,6 +27,10 @@ class Shift:
     devices: tuple[Found, ...]
     tickets: tuple[Ticket, ...]
     env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> list[str]:
+        return [found.device.device_id for found in self.devices]
 
 
 Lanes = list[list[Shift]]  # lanes run side by side; the shifts of one lane run one after another
@@ -44,7 +50,7 @@ def run_family(job: NodeJob, on_result: Callable[[Result], None]) -> NodeReport:
         (found,) = shift.devices
         lanes[found.device.pci_address if found.resource == "TPU" else found.device.device_id].append(shift)
     supervisor.work(list(lanes.values()), publish)
-    supervisor.work([_shifts(job, "turns", lambda found: found.device.device_id)], publish)
+    supervisor.take_turns(_shifts(job, "turns", lambda found: found.device.device_id), publish)
     supervisor.work([[shift] for shift in _shifts(job, "node", lambda found: found.device.model)], publish)
 
     for group in _shifts(job, "pair" if job.rendezvous else "ranks", lambda found: found.device.model):
@@ -96,52 +102,71 @@ class _Supervisor:
         with ThreadPoolExecutor(len(lanes) or 1) as pool:
             list(pool.map(work_lane, lanes))
 
-    def _work_shift(self, shift: Shift, on_result: Callable[[Result], None]) -> None:
-        ids = [found.device.device_id for found in shift.devices]
+    def take_turns(self, shifts: list[Shift], on_result: Callable[[Result], None]) -> None:
+        """Starting takes longer than most such cases, so all processes start at once, and none measures till then."""
+        started = [self._start(shift, shift.tickets) if self._can_start_early(shift) else None for shift in shifts]
+        deadline = time.monotonic() + START_TOGETHER_S
+        for process in filter(None, started):
+            process.await_word(deadline - time.monotonic())
+        for shift, early in zip(shifts, started, strict=True):
+            self._work_shift(shift, on_result, early)
+
+    def _can_start_early(self, shift: Shift) -> bool:
+        """A process that waits would keep a TPU chip from the chip's other device."""
+        return shift.devices[0].resource == "GPU" and not self.report.stuck.intersection(shift.ids)
+
+    def _work_shift(self, shift: Shift, on_result: Callable[[Result], None], started: Process | None = None) -> None:
         pending = deque(shift.tickets)
         statuses: list[str] = []
 
         def settle(outcome: Outcome, count: int = 1) -> None:
             for ticket in [pending.popleft() for _ in range(count)]:
                 statuses.append(outcome["status"])
-                for device_id in ids:
+                for device_id in shift.ids:
                     on_result(Result(device_id, ticket.case_name, outcome))
 
         while pending:
-            if self.report.stuck.intersection(ids):
+            if self.report.stuck.intersection(shift.ids):
                 settle(not_ok("unavailable", STUCK_MESSAGE), len(pending))
             elif statuses[-MAX_HANGS_IN_A_ROW:] == ["timeout"] * MAX_HANGS_IN_A_ROW:
                 settle(not_ok("unavailable", f"not tried: the {MAX_HANGS_IN_A_ROW} cases before it hung"), len(pending))
             else:
-                self._run_process(shift, ids, pending, settle)
+                self._follow(started or self._start(shift, pending), shift, pending, settle)
+                started = None
 
-    def _run_process(self, shift: Shift, ids: list[str], pending: deque[Ticket], settle: Callable[..., None]) -> None:
-        """Settles at least one pending case."""
-        limits = self._job.limits
-        waited_already = (self._job.known_busy | self.report.busy).intersection(ids)
+    def _busy_wait_s(self, shift: Shift) -> float:
+        waited_already = (self._job.known_busy | self.report.busy).intersection(shift.ids)
+        return OWN_EXIT_WAIT_S if waited_already else max(self._job.limits.busy_wait_s, OWN_EXIT_WAIT_S)
+
+    def _start(self, shift: Shift, tickets: Iterable[Ticket]) -> Process:
         job = ProcessJob(
             family=self._job.family,
             device=shift.devices[0].device,
             others=tuple(found.device for found in shift.devices[1:]),
-            case_names=tuple(ticket.case_name for ticket in pending),
-            busy_wait_s=OWN_EXIT_WAIT_S if waited_already else max(limits.busy_wait_s, OWN_EXIT_WAIT_S),
+            case_names=tuple(ticket.case_name for ticket in tickets),
+            busy_wait_s=self._busy_wait_s(shift),
         )
         # Ray gives its workers one thread, and JAX would keep to three quarters of a GPU's memory.
         defaults = {"OMP_NUM_THREADS": None, "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
         env = {**defaults, **self._job.env, **shared_visibility(shift.devices), **shift.env}
-        process = Process("orchestrator.worker.benchmark_process", job, env)
+        return Process("orchestrator.worker.benchmark_process", job, env)
+
+    def _follow(self, process: Process, shift: Shift, pending: deque[Ticket], settle: Callable[..., None]) -> None:
+        """Settles at least one pending case, and ends the process."""
+        start_limit_s = self._job.limits.start_timeout_s + self._busy_wait_s(shift)
         ready = False
         try:
             while pending:
-                timeout_s = pending[0].timeout_s if ready else limits.start_timeout_s + job.busy_wait_s
+                timeout_s = pending[0].timeout_s if ready else start_limit_s
                 event = process.next_event(timeout_s)
                 if event is None:
                     settle(not_ok("error", f"{process.describe_death()}: see the run's log"))
                     return
                 if event["event"] == "ready":
                     ready = True
+                    process.give_turn()
                 elif event["event"] == "refused":
-                    self.report.busy.update(ids if event["busy"] else ())
+                    self.report.busy.update(shift.ids if event["busy"] else ())
                     settle(event["outcome"], len(pending))
                 else:
                     settle(event["outcome"])
@@ -153,6 +178,6 @@ class _Supervisor:
             settle(not_ok("timeout", message), 1 if ready else len(pending))
         finally:
             if output := process.output().strip():
-                self.report.logs.append(f"{', '.join(ids)}:\n{output}")
+                self.report.logs.append(f"{', '.join(shift.ids)}:\n{output}")
             if not process.end():
-                self.report.stuck.update(ids)
+                self.report.stuck.update(shift.ids)

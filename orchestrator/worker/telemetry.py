@@ -3,10 +3,12 @@
 import statistics
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from orchestrator.deadline import within
 from orchestrator.hardware.sensors import Sensors
 
 PERIOD_S = 0.1
@@ -67,8 +69,8 @@ def summarise(readings: list[dict[str, Any]]) -> dict[str, Any]:
 
 def within_limit(query: Callable[[], Any]) -> Any:
     """The query's answer, or None if it fails or blocks."""
-    answers = []
-    thread = threading.Thread(target=lambda: answers.append(query()), daemon=True)
-    thread.start()
-    thread.join(ANSWER_LIMIT_S)
-    return answers[0] if answers else None
+    try:
+        return within(ANSWER_LIMIT_S, query)
+    except Exception:
+        traceback.print_exc()
+        return None

@@ -13,6 +13,7 @@ from tasks.settings import BaseSettings, Names
 from tasks.spec import Case, Sustained, Unsupported, Workload, WrongResult
 
 VERSION = 3
+IMPORTED = time.time()
 SEEN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS", "HOME")
 
 
@@ -76,6 +77,7 @@ def prepare(case, device):
 
     def details():
         seen = {name: os.environ.get(name) for name in SEEN_VARIABLES}
-        return seen | {"pid": os.getpid(), "hostname": socket.gethostname(), "began": began, "ended": time.time()}
+        times = {"imported": IMPORTED, "began": began, "ended": time.time()}
+        return seen | times | {"pid": os.getpid(), "hostname": socket.gethostname()}
 
     return Workload(step=step, check=check, bytes=5e7, details=details)

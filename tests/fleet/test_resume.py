@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator.deadline import within
 from orchestrator.fleet import hosts, resume, survey
 from orchestrator.fleet.cluster_file import Expected
-from orchestrator.fleet.deadline import within
 from orchestrator.fleet.hosts import Host
 from orchestrator.hardware.found import Found, Problem, unidentified
 from orchestrator.plan.build import build_plan

@@ -51,6 +51,22 @@ def test_each_family_gets_a_fresh_process_that_is_gone_afterwards():
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
+def test_gpus_that_take_turns_start_together_and_one_that_crashes_costs_only_its_case(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(FAKES))
+    monkeypatch.setenv("FAKE_GPUS", json.dumps([{"uuid": f"GPU-{n}"} for n in range(3)]))
+    gpus = tuple(found for found in take_inventory(timeout_s=30).devices if found.resource == "GPU")
+    names = {"GPU-0": ["0-ok"], "GPU-1": ["1-segfault", "2-ok"], "GPU-2": ["0-ok"]}
+    tickets = {gpu: tuple(Ticket(name, "turns", 30) for name in each) for gpu, each in names.items()}
+    job = NodeJob(
+        family=planned_family(SCRIPTED, "steps=ok,segfault,ok"), devices=gpus, tickets=tickets, limits=Limits()
+    )
+    outcomes = [result.outcome for result in run_family(job, lambda result: None).results]
+    assert [outcome["status"] for outcome in outcomes] == ["ok", "error", "ok", "ok"]
+    first, second, third = (outcome["details"] for outcome in outcomes if outcome["status"] == "ok")
+    assert first["ended"] < second["began"] < second["ended"] < third["began"]
+    assert third["imported"] < first["began"]
+
+
 def test_a_missing_library_makes_only_its_family_unavailable(tmp_path):
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(\"No module named 'torch'\")")
     env = {"PYTHONPATH": str(tmp_path)}
