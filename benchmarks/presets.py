@@ -1,11 +1,14 @@
-"""The wall time of a whole run with nothing compiled and then again, and where that time goes.
+"""The wall time of a whole run with nothing compiled and then again, where that time goes, and how the rates repeat.
 
-python benchmarks/presets.py PRESET [--runs 2] [--results FOLDER]
+python benchmarks/presets.py PRESET [--runs 2] [--folder FOLDER]
+
+FOLDER keeps the dataset and the compile caches, so that a later call adds warm runs to the series.
 """
 
 import argparse
 import os
 import tempfile
+from pathlib import Path
 
 import cold
 import pandas as pd
@@ -26,34 +29,39 @@ def breakdown(rows: pd.DataFrame, started_at: pd.Timestamp) -> pd.DataFrame:
     return pd.DataFrame({"ok rows": families.value.count(), "seconds": total_s, **parts}).round(1)
 
 
-def main(preset: str, runs: int, results: str) -> None:
-    rates = []
-    for number in range(runs):
-        rows, wall_s = product.run("--preset", preset, results=results)
-        run = list_runs(Dataset(results))[-1]
-        audit, _ = audit_run(Dataset(results), run.run_id)
-        parts = breakdown(rows, pd.Timestamp(run.started_at))
-        print(
-            f"{preset} on {rows.accelerator.iloc[0]}, {'warm' if number else 'cold'} caches: {wall_s:.1f} s,", end=" "
-        )
-        print(f"of which {wall_s - parts.seconds.sum():.1f} s for Ray, discovery and the audit")
-        print(
-            parts.to_string(), *(device.verdict for device in audit.devices), dict(rows.status.value_counts().items())
-        )
-        print(*(finding.message for device in audit.devices for finding in device.findings), sep="\n", flush=True)
-        rates.append(rows[rows.attempt == 1].dropna(subset="value"))
-    if runs > 2:
-        cases = pd.concat(rates).groupby(["family", "timing", "case_name"]).value
-        variation = (100 * cases.std() / cases.mean()).groupby(["family", "timing"]).agg(["median", "max"])
-        print(f"Variation of a case's rate over the {runs} runs (CV, %):\n{variation.round(2).to_string()}")
+def time_one_run(preset: str, results: Path) -> None:
+    caches = "warm" if results.exists() else "cold"
+    rows, wall_s = product.run("--preset", preset, results=str(results))
+    dataset = Dataset(str(results))
+    run = list_runs(dataset)[-1]
+    parts = breakdown(rows, pd.Timestamp(run.started_at))
+    print(f"\n{preset} on {rows.accelerator.iloc[0]}, {caches} caches: {wall_s:.1f} s,", end=" ")
+    print(f"of which {wall_s - parts.seconds.sum():.1f} s for Ray, discovery and the audit\n{parts.to_string()}")
+    for device in audit_run(dataset, run.run_id)[0].devices:
+        print(device.verdict, rows.status.value_counts().to_dict(), *(f"\n  {f.message}" for f in device.findings))
+
+
+def print_variation(results: Path) -> None:
+    rows = pd.read_parquet(results).query("attempt == 1 and status == 'ok'")
+    if (runs := rows.run_id.nunique()) < 3:
+        return
+    rates = rows.groupby(["family", "timing", "case_name"]).value
+    cases = (100 * rates.std() / rates.mean()).round(2).rename("variation").reset_index()
+    families = cases.sort_values("variation").groupby(["family", "timing"])
+    table = families.agg(median=("variation", "median"), worst=("variation", "max"), in_case=("case_name", "last"))
+    print(f"\nVariation of a case's rate over the {runs} runs (CV, %):\n{table.to_string()}")
+    print(cases[cases.family == "gemm"].to_string(index=False, header=False))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset")
     parser.add_argument("--runs", type=int, default=2)
-    parser.add_argument("--results")
+    parser.add_argument("--folder")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update({name: f"{folder}/{name}" for name in cold.CACHES})
-        main(arguments.preset, arguments.runs, arguments.results or f"{folder}/results")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(arguments.folder or temporary, arguments.preset).absolute()
+        os.environ.update({name: str(folder / name) for name in cold.CACHES})
+        for _ in range(arguments.runs):
+            time_one_run(arguments.preset, folder / "results")
+        print_variation(folder / "results")
