@@ -30,7 +30,7 @@ _NAMING = ["accelerator", "family", "case_name", "unit", "dtype", "timing", "imp
 
 
 def described(rows: pd.DataFrame) -> pd.DataFrame:
-    """Fills dtype, timing and shape, and adds `peak`, `yardstick`, `nature`, `on_cpu` and `is_network`."""
+    """Fills dtype, timing and shape, and adds `peak`, `yardstick`, `nature`, `on_cpu`, `is_network`, `is_shared`."""
     kinds = rows.groupby(_NAMING, dropna=False, sort=False).ngroup().to_numpy()
     firsts = rows[_NAMING].iloc[np.unique(kinds, return_index=True)[1]]
     records = firsts.astype(object).where(firsts.notna(), None).to_dict("records")
@@ -49,6 +49,7 @@ def described(rows: pd.DataFrame) -> pd.DataFrame:
         peak=stated.where(stated > 0).fillna(implied).fillna(rows.table_peak),
         on_cpu=on_cpu,
         is_network=is_network,
+        is_shared=on_cpu | is_network,  # its rate depends on what else uses it
         nature=rows.nature.mask(rows.elapsed_s.notna(), "device").mask(is_network, "network").mask(on_cpu, "cpu"),
     )
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from orchestrator.audit.cases import NATURAL_SPREADS
 from orchestrator.audit.causes import versions
 from orchestrator.audit.measurements import DEVICE, WORK, has_rate, in_order, measurements, rated_rows, with_columns
 from orchestrator.audit.slowness import records
-from orchestrator.audit.speed import CLEAR_DEVIATIONS, FALSE_ALARMS_PER_AUDIT
+from orchestrator.audit.speed import CLEAR_DEVIATIONS, deviations_needed
 from orchestrator.audit.thresholds import Thresholds
 
 CASE = ["accelerator", *WORK]
@@ -43,12 +42,17 @@ def compare(a: pd.DataFrame, b: pd.DataFrame) -> Comparison:
     groups = {name: dict(iter(side.groupby(CASE))) for name, side in (*sides.items(), ("pairs", pairs))}
     shared = groups["a"].keys() & groups["b"].keys()
     cases = [_case(key, groups["a"][key], groups["b"][key], groups["pairs"].get(key)) for key in sorted(shared)]
+    unmatched = {name: sorted(groups[name].keys() - shared) for name in sides}
+    revised = {key[:3] for key in unmatched["a"]} & {key[:3] for key in unmatched["b"]}
     return Comparison(
         cases=sorted(cases, key=lambda case: (case["result"] != "slower", case["result"] != "faster", case["change"])),
         devices=_devices(pairs),
         software=_software(rows["a"], rows["b"]),
         failing={name: _failing(side) for name, side in rows.items()},
-        unmatched={name: [" ".join(key[:3]) for key in sorted(groups[name].keys() - shared)] for name in sides},
+        unmatched={
+            name: [" ".join(key[:3]) + f" (family version {key[3]:.0f})" * (key[:3] in revised) for key in keys]
+            for name, keys in unmatched.items()
+        },
     )
 
 
@@ -103,11 +107,10 @@ def _result(ratio: float, margin: float) -> str:
 
 
 def _devices(pairs: pd.DataFrame) -> list[dict[str, Any]]:
-    needed = max(CLEAR_DEVIATIONS, NormalDist().inv_cdf(1 - FALSE_ALARMS_PER_AUDIT / max(len(pairs), 1)))
     by_case = [pairs[name] for name in CASE]
     deviation = (pairs.ratio - pairs.ratio.groupby(by_case).transform("median")).abs().groupby(by_case)
     fleet = (1.4826 * deviation.transform("median")).where(deviation.transform("size") >= 8)
-    pairs = pairs.assign(margin=needed * np.fmax(pairs.error, fleet))
+    pairs = pairs.assign(margin=deviations_needed(len(pairs)) * np.fmax(pairs.error, fleet))
     clearest = pairs.loc[(pairs.ratio.abs() / pairs.margin).groupby([pairs.host, pairs.device_id]).idxmax()]
     return [
         {name: row[name] for name in (*DEVICE, "accelerator", "family", "case_name")}

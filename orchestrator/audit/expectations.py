@@ -36,8 +36,8 @@ def with_expectations(measured: pd.DataFrame, thresholds: Thresholds) -> pd.Data
     """
     rows = measured[measured.yardstick.notna() & measured.peak.notna() & ~measured.on_cpu]
     kind = rows["dtype"].where(rows.yardstick == "gemm", rows.yardstick).fillna("")
-    rows = rows.assign(kind=kind, is_burst=rows.timing == "burst", share=rows.value / rows.peak)
-    rows = rows.loc[rows.groupby([*DEVICE, "kind", "is_burst"]).share.idxmax()]
+    rows = rows.assign(kind=kind, is_burst=rows.timing == "burst")
+    rows = rows.loc[rows.groupby([*DEVICE, "kind", "is_burst"]).share_of_peak.idxmax()]
 
     models = {name: peaks.resolve(name).accelerator for name in rows.accelerator.unique()}
     share = [

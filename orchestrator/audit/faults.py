@@ -33,7 +33,8 @@ def status_findings(rows: pd.DataFrame) -> Found:
     for row in _first_of_each(noted, ["status", "message"]):
         status = row["status"]
         default = _FAILURES.get(status, "it did not run" if status in STATUSES else f"unknown status {status!r}")
-        message = f"{_subject(row)}: {row['message'] if isinstance(row['message'], str) else default}"
+        stated = row["message"].strip() if isinstance(row["message"], str) else ""
+        message = f"{_subject(row)}: {stated or default}"
         yield _finding(row, status, message, "fail" if status in _FAILURES else "untested")
 
 
@@ -42,9 +43,11 @@ def reading_findings(rows: pd.DataFrame, rated: pd.DataFrame) -> Found:
         message = f"{_subject(row)} gave a rate of {row['value']:g}, which no working device does: see the run's log."
         yield _finding(row, "invalid", message, "fail")
     for row in _first_of_each(rated[rated.suspect]):
-        reference, what = (row["peak"], "its peak") if row["above_peak"] else (row["usual"], "its peers' rate")
+        times, what = row["share_of_peak"], "its peak"
+        if not row["above_peak"]:
+            times, what = row["value"] / row["usual"], "its peers' rate"
         message = (
-            f"{_subject(row)} read {rate(row['value'])} {row['unit']}, {row['value'] / reference:.1f} times {what}; "
+            f"{_subject(row)} read {rate(row['value'])} {row['unit']}, {times:.1f} times {what}; "
             "the reading is suspect and was left out: run it again, and check the timer and the device's name."
         )
         yield _finding(row, "suspect", message, "warn")

@@ -44,7 +44,8 @@ class Audit:
 
     def exit_status(self, strict: bool = False) -> int:
         verdicts = {device.verdict for device in self.devices}
-        if "fail" in verdicts or (strict and "warn" in verdicts):
+        warned = any(finding.verdict == "warn" for device in self.devices for finding in device.findings)
+        if "fail" in verdicts or (strict and warned):
             return 1
         return 3 if "untested" in verdicts or self.damaged_files or not verdicts else 0
 

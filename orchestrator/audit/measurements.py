@@ -29,9 +29,31 @@ def with_columns(rows: pd.DataFrame, names: tuple[str, ...] = COLUMNS) -> pd.Dat
     types["software"] = "category"  # long, and the same in most rows
     rows = rows.reindex(columns=list(names)).reset_index(drop=True)
     rows = rows.astype({name: kind for name, kind in types.items() if name != "measured_at"})
+    # Elsewhere `elapsed_s` may be how long a case took, and must not make a series of unrelated cases.
+    timed = rows[rows.elapsed_s.notna() & (rows.family != "integrity")]
+    rows.loc[timed.index[~timed.case_name.str.startswith(BURN_IN)], "elapsed_s"] = np.nan
     return rows.fillna({"attempt": 1, "family_version": 1, "unit": ""}).assign(
         measured_at=pd.to_datetime(rows.measured_at, utc=True)
     )
+
+
+def with_burn_ins_whole(rows: pd.DataFrame) -> pd.DataFrame:
+    """A burn-in's intervals are repeats of one case. Those of a resumed run are no second attempt at it."""
+    is_interval = rows.elapsed_s.notna()
+    return rows.assign(case_name=rows.case_name.mask(is_interval, BURN_IN), attempt=rows.attempt.mask(is_interval, 1))
+
+
+def repeated_ids(*runs: pd.DataFrame) -> set[str]:
+    """Device ids that two hosts have in one run: another tool may number each host's devices from 0."""
+    places = pd.concat(rows[["run_id", *DEVICE]].drop_duplicates() for rows in runs)
+    return set(places.device_id[places.duplicated(["run_id", "device_id"])])
+
+
+def card_ids(rows: pd.DataFrame, repeated: set[str]) -> pd.Series:
+    """What follows a card from run to run: its id, with its host where the id alone does not tell it apart."""
+    if not repeated:
+        return rows.device_id
+    return rows.device_id.mask(rows.device_id.isin(repeated), rows.host + "/" + rows.device_id)
 
 
 def standing_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -60,19 +82,19 @@ def has_rate(rows: pd.DataFrame) -> pd.Series:
 
 def rated_rows(rows: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
     """The rows that have a rate, with their `work` (a number that peers share) and whether each is `suspect`."""
-    rows = described(rows[has_rate(rows)])
-    rows["case_name"] = rows.case_name.mask(rows.elapsed_s.notna(), BURN_IN)
+    rows = with_burn_ins_whole(described(rows[has_rate(rows)]))
     rows["peer_model"] = rows.accelerator.mask(rows.is_network, "")
     rows["work"] = rows.groupby(["peer_model", *WORK, "unit"], dropna=False).ngroup()
     rows["measurement"] = rows.groupby([*DEVICE, "work"]).ngroup()
-    rows["above_peak"] = ~rows.on_cpu & (rows.value > thresholds.suspect_above_peak * rows.peak)
+    rows["share_of_peak"] = _share_of_peak(rows)
+    rows["above_peak"] = ~rows.on_cpu & (rows.share_of_peak > thresholds.suspect_above_peak)
 
     levels = rows[~rows.above_peak].groupby(["work", "measurement"]).value.median().groupby("work")
     rows["usual"] = rows.work.map(levels.quantile(0.5, interpolation="higher").where(levels.size() >= 3))
     # A large case within the peak is possible whatever the others do: it may be the one healthy device.
     possible = rows.yardstick.notna() & (rows.value <= rows.peak)
     limit = np.where(rows.nature.isin(["eager", "link"]), 2, 1) * thresholds.suspect_above_peers
-    limit = np.where(rows.on_cpu | rows.is_network, np.maximum(limit, _SUSPECT_WHERE_SHARED), limit)
+    limit = np.where(rows.is_shared, np.maximum(limit, _SUSPECT_WHERE_SHARED), limit)
     rows["suspect"] = rows.above_peak | ((rows.value > limit * rows.usual) & ~possible)
     return rows
 
@@ -88,7 +110,12 @@ def measurements(rated: pd.DataFrame) -> pd.DataFrame:
     rows = rated.loc[attempts.idxmax()].reset_index(drop=True)
     summary = attempts.agg(value="max", worst="min", attempts="size").reset_index(drop=True)
     rows = rows.assign(**summary)
-    return rows.assign(error=_error(rows))
+    return rows.assign(error=_error(rows), share_of_peak=_share_of_peak(rows))
+
+
+def _share_of_peak(rows: pd.DataFrame) -> pd.Series:
+    """A rate in tokens/s has no peak in its own unit, so its stored MFU counts."""
+    return (rows.value / rows.peak).fillna(rows.share_of_peak)
 
 
 def _error(rows: pd.DataFrame) -> pd.Series:

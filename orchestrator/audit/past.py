@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from orchestrator.audit.cases import BURN_IN, NATURAL_SPREADS
-from orchestrator.audit.measurements import DEVICE, WORK, has_rate
-from orchestrator.audit.peers import ENOUGH_TO_SHOW_A_SPREAD, centre_and_spread
+from orchestrator.audit.cases import NATURAL_SPREADS
+from orchestrator.audit.measurements import DEVICE, WORK, card_ids, has_rate, repeated_ids, with_burn_ins_whole
+from orchestrator.audit.peers import ENOUGH_TO_SHOW_A_SPREAD, believable, centre_and_spread
 from orchestrator.audit.thresholds import Thresholds
 
 EVIDENCE = ("temperature_c", "power_w", "power_limit_w", "sm_clock_mhz", "pcie_generation", "pcie_width")
@@ -23,17 +23,14 @@ def past_levels(measured: pd.DataFrame, history: pd.DataFrame, thresholds: Thres
     """For each measurement (its `place`) and earlier run, oldest first: the rate, and a `row` of the history."""
 
     def keyed(rows: pd.DataFrame) -> pd.DataFrame:
-        keys = rows[["device_id", "accelerator", *WORK]]
-        # Another tool may number each host's devices from 0.
-        return keys.assign(host=rows.host.where(rows.device_id.isin(ambiguous), "")) if len(ambiguous) else keys
+        return rows[["accelerator", *WORK]].assign(card=card_ids(rows, repeated))
 
     if history.empty:
         return pd.DataFrame({"place": [], "run": [], "value": [], "row": []}).astype({"place": int})
-    places = measured[DEVICE].drop_duplicates().device_id
-    ambiguous = places[places.duplicated()].unique()
-    keys = keyed(history).assign(case_name=history.case_name.mask(history.elapsed_s.notna(), BURN_IN))
+    repeated = repeated_ids(measured, history)
+    history = with_burn_ins_whole(history)
     ours = keyed(measured).drop_duplicates()
-    place = keys.merge(ours.assign(place=ours.index), how="left").place.to_numpy()
+    place = keyed(history).merge(ours.assign(place=ours.index), how="left").place.to_numpy()
     started = history.groupby("run_id").measured_at.min().sort_values(kind="stable")
     run = started.index.get_indexer(history.run_id)
     rows = history[["value", "attempt"]].assign(place=place, run=run, row=history.index)
@@ -88,15 +85,22 @@ def _spread(measured: pd.DataFrame, levels: pd.DataFrame, change: pd.Series, run
         return spread.where(groups.map(groups.value_counts()) >= enough).reindex(measured.index)
 
     natural = measured.nature.map({name: between_runs for name, (_, between_runs) in NATURAL_SPREADS.items()})
+    natural = natural.astype(float)
     fleet = among(measured.work, ENOUGH_TO_SHOW_A_SPREAD)
     siblings = among(measured.groupby([*DEVICE, "family"]).ngroup(), 5).where(runs < 4)
-    usual = np.fmax(natural.astype(float), fleet.fillna(siblings))
+    usual = np.fmax(natural, fleet.fillna(believable(siblings, natural, measured)))
     return np.fmax(usual, _own_spread(measured, levels) - usual.where(fleet.notna(), 0))
 
 
 def _own_spread(measured: pd.DataFrame, levels: pd.DataFrame) -> pd.Series:
-    """The usual step from one run to the next. A lasting drop is one step among several, and does not widen it."""
+    """The usual step from one run to the next. A lasting drop is one step among several, and does not widen it.
+
+    Nor does a decline from run to run: noise goes both ways, so it is no more than the largest rise.
+    """
     now = pd.DataFrame({"place": measured.index, "value": measured.value})
     series = pd.concat([levels[["place", "value"]], now], ignore_index=True)
-    steps = np.log(series.value).groupby(series.place).diff().abs().groupby(series.place)
-    return steps.quantile(0.5, interpolation="lower").where(steps.count() >= 2).reindex(measured.index)
+    changes = np.log(series.value).groupby(series.place).diff()
+    steps = changes.abs().groupby(series.place)
+    usual = steps.quantile(0.5, interpolation="lower").where(steps.count() >= 2).reindex(measured.index)
+    largest_rise = changes.groupby(series.place).max().clip(lower=0).reindex(measured.index)
+    return usual.where(measured.is_shared, np.minimum(usual, largest_rise))

@@ -61,9 +61,13 @@ def to_retest(rows: pd.DataFrame, graded: pd.DataFrame) -> set[tuple[str, str, s
     return set(zip(chosen.device_id, chosen.family, chosen.case_name, strict=True))
 
 
+def deviations_needed(measurements: int) -> float:
+    """The more measurements there are, the further the unluckiest healthy one strays."""
+    return max(CLEAR_DEVIATIONS, NormalDist().inv_cdf(1 - FALSE_ALARMS_PER_AUDIT / max(measurements, 1)))
+
+
 def _grades(measured: pd.DataFrame, rate: pd.Series, thresholds: Thresholds) -> pd.DataFrame:
-    # The more measurements there are, the further the unluckiest healthy one strays.
-    needed = max(CLEAR_DEVIATIONS, NormalDist().inv_cdf(1 - FALSE_ALARMS_PER_AUDIT / max(len(measured), 1)))
+    needed = deviations_needed(len(measured))
 
     def below(reference: str, fraction: float) -> pd.Series:
         return 1 - rate / measured[reference] >= fraction - _ROUNDING
@@ -71,14 +75,14 @@ def _grades(measured: pd.DataFrame, rate: pd.Series, thresholds: Thresholds) -> 
     def beyond(reference: str, spread: pd.Series, deviations: float) -> pd.Series:
         return np.log(measured[reference] / rate) >= deviations * spread
 
-    shared = measured.on_cpu | measured.is_network
+    shared = measured.is_shared
     spread = np.fmax(measured.peer_spread, measured.error)
     certain = beyond("peer_rate", spread, needed)
     clear = below("peer_rate", thresholds.warn_below) & beyond("peer_rate", spread, CLEAR_DEVIATIONS)
     noisy = below("peer_rate", thresholds.fail_below) & beyond("peer_rate", measured.peer_spread, needed)
     noisy &= beyond("peer_rate", measured.error, 1.5) & ~shared
     undecidable = (measured.peers == 1) & (measured.peer_rate >= UNDECIDABLE_RATIO * rate) & measured.peak.isna()
-    halved = below("peer_rate", thresholds.shared_fail_below) & shared
+    halved = below("peer_rate", thresholds.shared_fail_below)  # no noise excuses that
     repeated = measured.attempts > 1
     many = measured.peers + 1 >= ENOUGH_TO_SHOW_A_SPREAD
     shared_fail = halved & (
@@ -91,14 +95,15 @@ def _grades(measured: pd.DataFrame, rate: pd.Series, thresholds: Thresholds) -> 
     )
     peer = _grade(
         warn=(clear & (certain | _is_widespread(measured, clear))) | noisy | halved,
-        fail=shared_fail | (below("peer_rate", thresholds.fail_below) & certain & ~shared & ~undecidable),
+        fail=shared_fail.where(shared, below("peer_rate", thresholds.fail_below) & certain & ~undecidable),
     )
 
     certain = beyond("past_rate", np.fmax(measured.past_spread, measured.error), needed)
     on_one_run = (measured.past_runs == 1) & below("past_rate", 2 * thresholds.fail_below)
     on_one_run &= measured.past_rate < UNDECIDABLE_RATIO * rate
+    halved = below("past_rate", thresholds.shared_fail_below) & ~shared
     past = _grade(
-        warn=certain & below("past_rate", thresholds.past_warn_below),
+        warn=(certain & below("past_rate", thresholds.past_warn_below)) | halved,
         fail=certain & ~shared & (below("proven_rate", thresholds.fail_below) | on_one_run),
     )
 

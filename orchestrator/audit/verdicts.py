@@ -10,7 +10,16 @@ from orchestrator.audit import faults, past, presence, speed
 from orchestrator.audit.burn_in import series_findings
 from orchestrator.audit.expectations import with_expectations
 from orchestrator.audit.findings import VERDICTS, Audit, DeviceKey, DeviceVerdict, Finding
-from orchestrator.audit.measurements import DEVICE, in_order, measurements, rated_rows, standing_rows, with_columns
+from orchestrator.audit.measurements import (
+    DEVICE,
+    card_ids,
+    in_order,
+    measurements,
+    rated_rows,
+    repeated_ids,
+    standing_rows,
+    with_columns,
+)
 from orchestrator.audit.peers import with_peers
 from orchestrator.audit.presence import Scope
 from orchestrator.audit.slowness import passing_findings, records, slow_findings
@@ -71,17 +80,22 @@ def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
     rows = evidence.rows.assign(is_stand_in=evidence.rows.family == INVENTORY_FAMILY)
     firsts = dict.fromkeys(("accelerator", "device_index", "device_kind"), "first")
     present = rows.groupby(DEVICE, as_index=False).agg(firsts | {"is_stand_in": "all"})
-    devices = [_verdict(device, findings[device["host"], device["device_id"]]) for device in records(present)]
+    identified, stand_ins = (
+        [_verdict(device, findings[device["host"], device["device_id"]]) for device in records(part)]
+        for part in (present[~present.is_stand_in], present[present.is_stand_in])
+    )
 
     seen = presence.sightings(evidence.history)
+    repeated = repeated_ids(present.assign(run_id=run_id), seen)
+    present, seen = (devices.assign(card=card_ids(devices, repeated)) for devices in (present, seen))
     lost = list(presence.vanished(present, seen, scope))
     if evidence.thresholds.expect_equal_hosts:
-        gave_away = seen.merge(present[DEVICE], on="device_id", suffixes=("", "_now")).query("host != host_now").host
-        lost += presence.short_hosts(present, {device.host for device in lost} | set(gave_away))
+        lost += presence.short_hosts(present, {device.host for device in lost} | presence.donors(present, seen))
     notes = _unjudged(evidence.graded)
     if absent := presence.absent_hosts(present, seen, scope):
         notes.append(f"{count(len(absent), 'host')} of the previous run took no part in this one: {some_of(absent)}")
-    return Audit(run_id, sorted([*devices, *lost], key=_worst_first), notes=notes, measurements=evidence.graded)
+    devices = [*identified, *presence.in_place_of_stand_ins(lost, stand_ins)]
+    return Audit(run_id, sorted(devices, key=_worst_first), notes=notes, measurements=evidence.graded)
 
 
 def _verdict(device: dict, findings: list[Finding]) -> DeviceVerdict:

@@ -164,5 +164,8 @@ def _indexed_runs(index: pa.Table, files: Mapping[str, DataFile]) -> list[Run]:
             families=sorted(row["family_distinct"]),
             tags={key: value for text in sorted(row["tags_distinct"]) for key, value in parse_pairs(text).items()},
         )
-        runs.append(Run(summary, dict(devices), other_files=[files[path] for path in sorted(row["path_distinct"])]))
+        hosts = dict(devices)
+        if len(hosts) < len(devices):  # another tool may number each host's devices from 0
+            hosts = {f"{host}/{device_id}": host for device_id, host in devices}
+        runs.append(Run(summary, hosts, other_files=[files[path] for path in sorted(row["path_distinct"])]))
     return runs

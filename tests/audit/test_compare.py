@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from orchestrator.audit.compare import compare
-from tests.audit.fleets import fleet, healthy, row
+from tests.audit.fleets import BURST, fleet, healthy, row
 
 
 def compared(a, b):
@@ -38,4 +38,5 @@ def test_noise_hides_a_difference():
 
 def test_what_cannot_be_compared_is_listed():
     result = compared([row(0, 790), row(1, 790)], [row(0, 700, family_version=2), row(1, None, status="wrong")])
-    assert result.cases == [] and result.failing == {"a": [], "b": ["gpu-0 GPU-1"]} and len(result.unmatched["b"]) == 1
+    assert result.cases == [] and result.failing == {"a": [], "b": ["gpu-0 GPU-1"]}
+    assert result.unmatched["b"] == [f"H100-SXM gemm {BURST} (family version 2)"]

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from orchestrator.audit.presence import Scope
 from orchestrator.audit.verdicts import judge
-from tests.audit.fleets import BURST, audit, evidence, flagged, fleet, healthy, row, runs_of
+from orchestrator.results.dataset import Dataset
+from orchestrator.review import review_run
+from tests.audit.fleets import BURST, UNRATED, audit, evidence, flagged, fleet, healthy, row, runs_of, store
 
 SENSORS = {"temperature_c": 66, "power_w": 697, "sm_clock_mhz": 1400, "throttle_reasons": "sw_power_cap"}
 SENSORS |= {"power_limit_w": 700, "other_processes": 0, "driver_version": "580", "software": '{"torch": "2.11"}'}
@@ -92,6 +94,12 @@ def test_what_was_not_tested_never_passes_and_no_retest_clears_a_fault(statuses,
     assert result.exit_status() == exit_status and result.coverage()["untested"] == (verdict == "untested")
 
 
+def test_strict_fails_a_warning_that_an_untested_case_outranks():
+    result = audit([row(0, 600), row(0, None, case_name="other", status="unavailable", message="")])
+    assert (result.exit_status(), result.exit_status(strict=True)) == (3, 1)
+    assert result.devices[0].findings[0].message == "gemm other: it did not run"
+
+
 def test_a_few_slow_cases_are_retested_once_and_decide_for_the_rest():
     rows = [r for n in range(20) for r in fleet([500 + n, *healthy(7)], family="kernels", case_name=f"c{n}")]
     suspects = evidence(rows).suspects()
@@ -127,6 +135,16 @@ def test_a_burn_in_is_judged_as_a_series_and_never_retested(rates, verdict):
     assert flagged(rows) == ({"GPU-0": verdict} if verdict else {}) and evidence(rows).suspects() == set()
 
 
+def test_a_resumed_burn_in_is_no_retest_of_its_family():
+    intervals = [r | {"attempt": 1 + (n > 3)} for n, r in enumerate(burn_in(0, [660] * 6))]
+    assert flagged(intervals + fleet([300, 700], family="integrity", case_name="exact")) == {"GPU-0": "fail"}
+
+
+def test_cases_that_say_how_long_they_took_are_no_burn_in():
+    sweep = ((8192, 790), (1024, 350), (512, 70))
+    assert flagged([row(0, rate, case_name=f"bf16-{n}x{n}x{n}-burst", elapsed_s=1 / n) for n, rate in sweep]) == {}
+
+
 def test_a_slow_link_between_noisy_cpu_hosts_is_the_hosts_network():
     def pair(device, value, peer, attempt=1):
         link = {"family": "collectives", "case_name": "pair", "unit": "GB/s", "device_kind": "cpu", "noise": 0.4}
@@ -144,6 +162,40 @@ def test_a_device_that_its_host_had_is_missed():
     assert flagged(now, before) == {"GPU-3": "untested"} and "run r1" in result.devices[0].findings[0].message
     assert (result.exit_status(), result.hosts_to_drain()) == (3, ["gpu-0"])
     assert result.coverage() == {"expected": 4, "tested": 3, "untested": 1}
+
+
+@pytest.mark.parametrize(("status", "verdict"), [("unavailable", "untested"), ("error", "fail")])
+def test_a_lost_card_and_its_stand_in_count_once(status, verdict):
+    stand_in = row(3, None, device_id="gpu-0:gpu-3", accelerator="unknown", family="inventory", status=status)
+    result = audit([*fleet([790] * 3), stand_in], fleet([790] * 4, run=1))
+    lost = result.devices[0]
+    assert (lost.device_id, lost.verdict, [f.kind for f in lost.findings]) == ("GPU-3", verdict, [status, "missing"])
+    assert result.coverage()["expected"] == 4
+
+
+def test_devices_that_each_host_numbers_from_0_have_a_past_and_are_missed(tmp_path):
+    rows = fleet([790] * 40, run=1) + fleet([763] + [790] * 38)
+    store(tmp_path, [r | {"device_id": str(int(r["device_id"][4:]) % 8)} for r in rows])
+    devices = review_run(Dataset(tmp_path), None).audit.devices
+    found = {(d.host, d.device_id): d.findings[0].kind for d in devices if d.findings}
+    assert found == {("gpu-0", "0"): "slow", ("gpu-4", "7"): "missing"}
+
+
+def test_a_card_given_away_explains_a_short_host_only_until_it_is_full_again():
+    now = [*fleet([790] * 23), row(50, 790, host="other", accelerator=UNRATED)]
+    before = [*fleet([790] * 23, run=1), row(50, 790, run=1, host="gpu-2"), *fleet([790] * 23, run=3)]
+    assert flagged(now, before) == {}
+    assert flagged(now, before + fleet([790] * 24, run=2)) == {"gpu-2:missing": "untested"}
+
+
+def test_a_card_replaced_in_a_narrowed_run_drains_nothing():
+    before = [row(0, 790, run=1), row(1, 270, run=1, accelerator="A100-SXM4-80GB")]
+    assert audit([row(5, 790)], before, Scope(accelerators=["h100*"])).hosts_to_drain() == []
+
+
+def test_each_gap_in_a_hosts_numbering_counts():
+    rows = [row(n, 790, device_index=n % 8) for n in range(24) if n not in (17, 18)]
+    assert audit(rows).coverage() == {"expected": 24, "tested": 22, "untested": 2}
 
 
 def test_a_device_whose_rows_may_be_in_a_damaged_file_drains_nothing():

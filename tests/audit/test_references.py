@@ -23,6 +23,7 @@ def test_a_gpu_at_a_third_of_its_speed_is_named_and_the_exit_status_is_1():
         ([100, 99], {}),
         ([80, 100], {"GPU-0": "fail"}),
         ([80, 100, 99], {"GPU-0": "fail"}),
+        ([85, 97, 100], {"GPU-0": "fail"}),  # the spread of three is no excuse
         ([97, 100, 101], {}),
         ([100] * 8, {}),
         ([99.9] + [100] * 7, {}),
@@ -121,6 +122,9 @@ def test_every_expectation_is_of_a_known_peak():
         ([100, 100.2, 99.9], 85, "fail"),
         ([100, 100] + [96] * 12, 96, "warn"),  # staying slow makes no new normal
         ([100, 99.5, 99, 98.5, 98, 97.5, 97], 96.5, "warn"),  # nor does creeping down
+        ([100, 97], 94, "warn"),  # a decline is not noise
+        ([100, 70], 40, "fail"),
+        ([100, 60, 100, 65, 100], 40, "warn"),
         ([100] + [96] * 5, 96, "warn"),
         ([100, 120, 100], 100, None),
         ([100, 93, 104, 95, 102], 94, None),
@@ -130,6 +134,22 @@ def test_every_expectation_is_of_a_known_peak():
 def test_a_device_is_held_to_its_own_past(earlier, now, verdict):
     found = flagged([row(0, now, accelerator=UNRATED)], runs_of(earlier, accelerator=UNRATED))
     assert found.get("GPU-0") == verdict
+
+
+def test_cases_that_slowed_by_different_amounts_do_not_hide_each_other():
+    earlier = [r for n in range(8) for r in runs_of([100, 100], case_name=f"c{n}", accelerator=UNRATED)]
+    now = [row(0, 100 - 4 * n, case_name=f"c{n}", accelerator=UNRATED) for n in range(8)]
+    assert flagged(now, earlier) == {"GPU-0": "fail"}
+
+
+def test_no_noise_excuses_a_third_of_the_peers_rate():
+    rows = fleet([33] + [100] * 7, accelerator=UNRATED)
+    assert flagged([rows[0] | {"noise": 0.8}, *rows[1:]]) == {"GPU-0": "warn"}
+
+
+def test_an_impossible_mfu_is_suspect():
+    (device,) = audit([row(0, 5e6, family="train-torch", unit="tokens/s", share_of_peak=4.5)]).devices
+    assert device.verdict == "warn" and "4.5 times its peak" in device.findings[0].message
 
 
 def test_the_past_follows_the_card_and_not_the_slot_or_an_older_version():
