@@ -26,8 +26,9 @@ def print_comparison(console: Console, comparison: Comparison, run_ids: Mapping[
         (case["accelerator"], f"{case['family']} {case['case_name']}", _basis(case), case["unit"], *_figures(case))
         for case in comparison.cases
     ]
-    console.print()
-    console.print(text.new_table(("model", "case", "compared", "unit", *_FIGURES, "result"), lines, right=_FIGURES))
+    if lines:
+        console.print()
+        console.print(text.new_table(("model", "case", "compared", "unit", *_FIGURES, "result"), lines, right=_FIGURES))
 
     changed = [device for device in comparison.devices if device["result"] in ("slower", "faster")]
     if changed and len(comparison.devices) > 1:
@@ -47,7 +48,9 @@ def print_comparison(console: Console, comparison: Comparison, run_ids: Mapping[
         if unmatched := comparison.unmatched[side]:
             console.print(text.plain(f"Only in {side.upper()}: {text.some_of(unmatched, 3)}"))
     tally = ", ".join(f"{n} {result}" for result, n in Counter(case["result"] for case in comparison.cases).items())
-    console.print(text.plain(f"B against A, {text.count(len(comparison.cases), 'case')}: {tally}", "bold"))
+    console.print(
+        text.plain(f"B against A, {text.count(len(comparison.cases), 'case')}: {tally or 'none in common'}", "bold")
+    )
 
 
 def _basis(case: Mapping[str, Any]) -> str:

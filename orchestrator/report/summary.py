@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from orchestrator.audit.cases import BURN_IN
 from orchestrator.audit.findings import VERDICTS, Audit, DeviceVerdict
 from orchestrator.report import text
 
@@ -72,7 +73,7 @@ def with_same_findings(devices: Sequence[DeviceVerdict]) -> list[list[DeviceVerd
 
 
 def headline_rates(measured: pd.DataFrame) -> pd.DataFrame:
-    """For each model and family its fastest case, and for `gemm` that of each dtype and timing."""
+    """For each model and family its burn-in or else its fastest case, and for `gemm` that of each dtype and timing."""
     works = measured.groupby("work").agg(
         **{
             name: (name, "first") for name in ("family", "case_name", "unit", "dtype", "timing", "on_cpu", "is_network")
@@ -82,13 +83,14 @@ def headline_rates(measured: pd.DataFrame) -> pd.DataFrame:
         median=("value", "median"),
         lowest=("value", "min"),
         highest=("value", "max"),
-        peak=("peak", "median"),
         share=("share_of_peak", "median"),
         began=("measured_at", "min"),
     )
-    works["share"] = works.share.fillna(works["median"] / works.peak)
     works["variant"] = (works["dtype"].fillna("") + works.timing.fillna("")).where(works.family == "gemm", "")
-    best = works.loc[works.groupby(["accelerator", "family", "variant"])["median"].idxmax()]
+    # Rates in different units cannot be ranked, so where a family has both, its computing goes before its bandwidth.
+    works = works.assign(is_burn_in=works.case_name == BURN_IN, is_computing=works.unit != "GB/s")
+    ranked = works.sort_values(["is_burn_in", "is_computing", "unit", "median"], ascending=False, kind="stable")
+    best = ranked.drop_duplicates(["accelerator", "family", "variant"]).sort_index()
     return best.sort_values("began", kind="stable")
 
 

@@ -74,7 +74,7 @@ def side_by_side(headlines: pd.DataFrame) -> dict[str, list[Bar]]:
 
 
 def kernel_ladder(measured: pd.DataFrame) -> dict[str, list[Bar]]:
-    cases = _by_case(measured[measured.family == "kernels"])
+    cases = _by_case(_with_settled_speedups(measured[measured.family == "kernels"]))
     # A variant's baseline names the group that it belongs to: one shape, dtype and input pattern.
     cases["group"] = cases.baseline_case.fillna(cases.case_name)
     return {
@@ -95,7 +95,8 @@ def kernel_ladder(measured: pd.DataFrame) -> dict[str, list[Bar]]:
 
 
 def float8_speedups(measured: pd.DataFrame) -> dict[str, list[Bar]]:
-    cases = _by_case(measured[(measured.family == "float8") & measured.speedup.notna()])
+    rows = _with_settled_speedups(measured[measured.family == "float8"])
+    cases = _by_case(rows[rows.speedup.notna()])
     return {
         model: [
             Bar(
@@ -137,6 +138,13 @@ def all_cases(measured: pd.DataFrame) -> list[tuple[str, ...]]:
         )
         for c in _by_case(measured).sort_values("accelerator", kind="stable").itertuples()
     ]
+
+
+def _with_settled_speedups(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of one family. A stored speed-up may be over a slow attempt of the baseline, which its retest has bettered."""
+    retested = rows[rows.attempts > 1].groupby([*DEVICE, "case_name"]).value.max()
+    baseline = retested.reindex(pd.MultiIndex.from_frame(rows[[*DEVICE, "baseline_case"]])).to_numpy()
+    return rows.assign(speedup=(rows.value / baseline).fillna(rows.speedup))
 
 
 def _by_case(measured: pd.DataFrame) -> pd.DataFrame:

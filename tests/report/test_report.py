@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks.audit_scale import write_run
 from orchestrator.errors import UsageError
-from orchestrator.report import plots
+from orchestrator.report import plots, tables
 from orchestrator.report.page import write_report
-from orchestrator.report.summary import print_summary
+from orchestrator.report.summary import headline_rates, print_summary
 from orchestrator.report.text import new_console
 from orchestrator.results.dataset import Dataset
 from orchestrator.review import review_run
@@ -66,6 +66,21 @@ def test_the_sweep_has_the_peak_as_a_line_and_its_best_point_marked():
     (ax,) = plots.sweep(audit(rows).measurements).axes
     lines = {line.get_label(): line.get_xydata().tolist() for line in ax.lines}
     assert lines["best"] == [pytest.approx([4096, 800])] and lines["peak: 989.4"][0][1] == 989.4
+
+
+def test_a_familys_headline_is_its_burn_in_and_never_a_larger_number_in_another_unit():
+    rows = [row(0, 750, family="integrity", case_name="exact")]
+    rows.append(row(0, 900, family="integrity", case_name="pattern", unit="GB/s"))
+    assert list(headline_rates(audit(rows).measurements).case_name) == ["exact"]
+    rows += [row(0, 660, family="integrity", case_name=f"burn-in-{n}", elapsed_s=n) for n in (10, 20)]
+    assert list(headline_rates(audit(rows).measurements).case_name) == ["burn-in"]
+
+
+def test_a_speed_up_is_over_the_baselines_retest():
+    rows = [row(0, rate, family="kernels", case_name="library", attempt=n) for n, rate in ((1, 400), (2, 800))]
+    rows.append(row(0, 720, family="kernels", case_name="own", baseline_case="library", speedup=1.8))
+    (bars,) = tables.kernel_ladder(audit(rows).measurements).values()
+    assert [bar.remark for bar in bars] == ["0.90× the library", ""]
 
 
 def test_the_summary_of_thousands_of_devices_fits_a_screen_or_two():
