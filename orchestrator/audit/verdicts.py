@@ -91,7 +91,7 @@ def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
     lost = list(presence.vanished(present, seen, scope))
     if evidence.thresholds.expect_equal_hosts:
         lost += presence.short_hosts(present, {device.host for device in lost} | presence.donors(present, seen))
-    notes = _unjudged(evidence.graded)
+    notes = _unjudged(evidence.graded) + _retested(evidence.graded)
     if absent := presence.absent_hosts(present, seen, scope):
         notes.append(f"{count(len(absent), 'host')} of the previous run took no part in this one: {some_of(absent)}")
     devices = [*identified, *presence.in_place_of_stand_ins(lost, stand_ins)]
@@ -122,6 +122,17 @@ def _worst_first(device: DeviceVerdict) -> tuple[object, ...]:
     # A finding with no shortfall, such as a wrong result, is worse than any slowness if it fails, and milder if not.
     worst = max((f.shortfall or float(f.verdict == "fail") for f in device.findings), default=0)
     return VERDICTS.index(device.verdict), -round(worst, 2), device.host, device.device_index or 0, device.device_id
+
+
+def _retested(graded: pd.DataFrame) -> list[str]:
+    """A retest that cleared a case may leave no finding, but its first attempt is still in the dataset."""
+    again = graded[(graded.attempts > 1) & ~graded.is_network]
+    if again.empty:
+        return []
+    return [
+        f"Retested: {count(len(again), 'case')} on {count(len(again[DEVICE].drop_duplicates()), 'device')}, of which "
+        f"{int((again.grade > speed.FINE).sum()):,} stayed slow. The best attempt counts."
+    ]
 
 
 def _unjudged(graded: pd.DataFrame) -> list[str]:

@@ -64,7 +64,7 @@ def _figures(record: Mapping[str, Any]) -> tuple[object, ...]:
     return (
         text.rate(record["a"]),
         text.rate(record["b"]),
-        f"{record['change']:+.1%}",
+        f"{record['change']:+z.1%}",
         f"±{record['margin']:.1%}",
         result,
     )

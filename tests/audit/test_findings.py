@@ -104,9 +104,13 @@ def test_a_few_slow_cases_are_retested_once_and_decide_for_the_rest():
     rows = [r for n in range(20) for r in fleet([500 + n, *healthy(7)], family="kernels", case_name=f"c{n}")]
     suspects = evidence(rows).suspects()
     assert suspects == {("GPU-0", "kernels", f"c{n}") for n in range(3)}
-    for value, verdict in ((500, "fail"), (790, "warn")):
+    for value, verdict, still in ((500, "fail", 3), (790, "warn", 0)):
         retests = [row(0, value, family=family, case_name=name, attempt=2) for _, family, name in suspects]
-        assert flagged(rows + retests) == {"GPU-0": verdict} and evidence(rows + retests).suspects() == set()
+        assessed = evidence(rows + retests)
+        result = judge("r99", assessed)
+        assert [d.verdict for d in result.devices] == [verdict] + ["pass"] * 7 and assessed.suspects() == set()
+        assert result.devices[0].device_id == "GPU-0"
+        assert f"3 cases on 1 device, of which {still} stayed slow" in result.notes[0]
     assert evidence(fleet(healthy(8))).suspects() == set()
 
 
