@@ -9,4 +9,5 @@ if os.getcwd() != os.path.dirname(os.path.dirname(os.path.abspath(__file__))) an
 
 from orchestrator.cli.app import main
 
+sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 sys.exit(main(sys.argv[1:]))

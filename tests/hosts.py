@@ -115,11 +115,12 @@ class Host(Namespace):
 
     def start_ray(self, head=None, options=""):
         """As the head, or as a worker of that one."""
-        role = f"--address={head.address}:6379" if head else "--head --include-dashboard=false"
+        role = f"--address={head.address}:6379" if head else "--head --include-dashboard=false --no-monitor"
         quiet = "RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none"
         (self.home / ".ray").mkdir(exist_ok=True)
         (self.home / ".ray" / "auth_token").write_text(self._network.folder.name)
-        self.run(f"{quiet} ray start {role} --node-ip-address={self.address} --object-store-memory=80000000 {options}")
+        lean = "--object-store-memory=80000000 --include-log-monitor=false"
+        self.run(f"{quiet} ray start {role} --node-ip-address={self.address} {lean} {options}")
 
     def cli(self):
         """The command line on this host, in a new folder."""

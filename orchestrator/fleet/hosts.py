@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 
+from orchestrator.globs import matches_any
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found, Problem, Resource, unidentified
 from orchestrator.worker.inventory import Inventory
@@ -39,11 +39,6 @@ class Host:
     @property
     def usable(self) -> list[Found]:
         return [found for found in self.devices if not found.problem]
-
-
-def matches_any(names: Iterable[str], globs: Sequence[str]) -> bool:
-    """No glob at all matches everything."""
-    return not globs or any(fnmatchcase(name.lower(), glob.lower()) for name in names for glob in globs)
 
 
 def with_unique_names(hosts: Iterable[Host]) -> list[Host]:

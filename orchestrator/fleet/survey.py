@@ -11,7 +11,8 @@ import ray
 from orchestrator.errors import UsageError
 from orchestrator.fleet import hosts as naming
 from orchestrator.fleet.cluster_file import Expected
-from orchestrator.fleet.hosts import NAMELESS, Host, matches_any
+from orchestrator.fleet.hosts import NAMELESS, Host
+from orchestrator.globs import matches_any
 from orchestrator.hardware.found import Problem
 from orchestrator.plan.model import Plan
 from orchestrator.worker.inventory import take_inventory

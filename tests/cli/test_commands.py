@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.cli.options import Format
 from orchestrator.cli.output import print_records
+from tests.support import PROJECT
 
 
 @pytest.mark.parametrize(
@@ -48,3 +49,8 @@ def test_users_text_stays_text(capsys):
     print_records(records, list(records[0]), Format.table)
     printed = capsys.readouterr().out
     assert "[bold]x[/]" in printed and "\x1b" not in printed
+
+
+def test_a_terminal_that_is_not_utf_8_still_gets_the_verdict(cli):
+    cli.env["PYTHONIOENCODING"] = "ascii"
+    assert "PASS" in cli("audit", "--results", PROJECT / "tests" / "data" / "format-1").stdout
