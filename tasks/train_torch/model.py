@@ -56,7 +56,8 @@ def read_sizes(config: PreTrainedConfig) -> ModelSizes:
         ):
             matrix_weights += weight.numel()
             activations += weight.shape[isinstance(module, Conv1D)]
-        elif name.endswith("experts"):  # one matrix for each expert, of which a token meets a few
+        elif name.endswith("experts") or type(module).__name__.endswith("Experts"):
+            # One matrix for each expert, of which a token meets a few.
             for stack in (each for each in module.parameters(recurse=False) if each.ndim == 3):
                 matrix_weights += text.num_experts_per_tok * stack[0].numel()
                 activations += text.num_experts_per_tok * max(stack[0].shape)
@@ -75,4 +76,7 @@ def _attention_width(text: PreTrainedConfig) -> int:
         return 0
     kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
     layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+    latent = [getattr(text, f"{part}_head_dim", None) for part in ("qk_nope", "qk_rope", "v")]
+    if None not in latent:  # there, `head_dim` is only the rotated part of a key, and values have a size of their own
+        return layers * heads * sum(filter(None, latent)) // 2
     return layers * heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
