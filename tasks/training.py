@@ -12,9 +12,13 @@ from tasks.spec import GIB, Device, Sustained, WrongResult
 
 BATCH_TOKENS = 32 * 1024  # a larger batch no longer raises the rate
 FRAMEWORK_BYTES = GIB  # the context, compiled code and libraries' workspaces
+MIN_TOKENS = 16  # of a batch: the loss of fewer says too little
 FALLS_IN_A_ROW = 3
 MAX_REPEATS = 60  # outlasts the steps that a loss scaler skips, and an optimizer's momentum from other batches
 MIN_FALL = 0.0002  # in nats; far more than sums in another order differ by
+SLOWEST_CPU_TFLOPS = 0.005  # two cores that other work shares
+SLOWEST_SHARE = 0.05  # of an accelerator's peak
+SLOWEST_HOST_S = 0.1  # to issue a step
 
 
 class TimingSettings(BaseSettings):
@@ -22,8 +26,13 @@ class TimingSettings(BaseSettings):
     steps: Count | None = None  # timed steps, in place of `measure_s`
     warmup_steps: Annotated[Whole, Field(ge=0, le=1_000_000)] = 5  # before `steps`
 
-    def timing(self) -> Sustained:
-        return Sustained(0.75 * self.measure_s, self.measure_s, self.warmup_steps, self.steps)
+    def timing(self, slowest_step_s: float = 0) -> Sustained:
+        """With counted steps, the durations are the longest that these may take without having hung."""
+        if self.steps:
+            settle_s, measure_s = self.warmup_steps * slowest_step_s, self.steps * slowest_step_s
+        else:
+            settle_s, measure_s = 0.75 * self.measure_s, self.measure_s
+        return Sustained(settle_s, measure_s, self.warmup_steps, self.steps)
 
     def timing_words(self) -> list[str]:
         """For a case's name: a few counted steps may end before the clocks have settled."""
@@ -36,6 +45,13 @@ def flops_per_token(matrix_weights: float, attention_width: int, sequence: int) 
     As in published MFU figures, attention is counted in full although the causal mask lets a kernel skip half.
     """
     return 6 * matrix_weights + 12 * attention_width * sequence
+
+
+def slowest_step_s(flops: float, dtype: str, device: Device) -> float:
+    """Too slow a step is for the audit to judge, and must not end as a hang."""
+    peak_tflops = device.peak_tflops.get(dtype, 10)  # an unknown card is taken for an old one
+    tflops = SLOWEST_CPU_TFLOPS if device.kind == "cpu" else SLOWEST_SHARE * peak_tflops
+    return SLOWEST_HOST_S + flops / tflops / 1e12
 
 
 def usable_bytes(device: Device) -> float:

@@ -1,4 +1,4 @@
-"""The way in: binds a variant, or the vendor's library, to its operands."""
+"""The way in: binds a variant to its operands."""
 
 from collections.abc import Callable
 

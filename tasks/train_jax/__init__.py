@@ -11,13 +11,13 @@ from tasks.settings import Count, Dimension, Whole, dtype_in, one_of
 from tasks.spec import Case, Device, Workload
 from tasks.switches import Switch, positions
 from tasks.train_jax.description import Training
+from tasks.training import MIN_TOKENS
 
 VERSION = 1
 
 GPT2_SIZES = {"vocabulary": 50257, "width": 768, "layers": 12}
 CPU_SIZES = {"vocabulary": 8192, "width": 256, "layers": 4}
 HEAD_SIZE = 64
-MIN_TOKENS = 16  # of a micro-batch: the loss of fewer says too little
 PARAMETERS_PER_TOKEN = 8  # of a step; with fewer, a model learns too little of one random batch for the check
 
 _NORM_POSITIONS = one_of("place", ("before", "after"), {"pre": "before", "post": "after"})
@@ -104,7 +104,7 @@ def cases(settings: Settings, device: Device) -> Iterator[GptCase]:
         yield GptCase(
             name=name,
             unit="tokens/s",
-            timing=settings.timing(),
+            timing=settings.timing(training.slowest_step_s(described.flops_per_device, described.dtype, device)),
             framework="jax",
             implementation=f"{described.attention}-attention",
             dtype=described.dtype,

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from fleet_kernels.variants import ELEMENT_BYTES
 from tasks import training
-
-ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +70,6 @@ class Training:
         """An upper estimate, for one device."""
         activations = 3 * sum(outputs for _, outputs in self.layer_matrices)
         scores = 3 * self.heads * self.sequence if self.attention == "xla" else 0
-        per_token = ITEM_BYTES[self.dtype] * (self.layers * (activations + scores) + 3 * self.vocabulary)
+        per_token = ELEMENT_BYTES[self.dtype] * (self.layers * (activations + scores) + 3 * self.vocabulary)
         per_parameter = 24 if self.accumulation > 1 else 20
         return training.FRAMEWORK_BYTES + per_parameter * self.parameters + self.micro_batch * self.sequence * per_token

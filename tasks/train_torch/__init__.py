@@ -12,14 +12,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tasks import training
 from tasks.settings import Dimension, Many, one_of
 from tasks.spec import Case, Device, Workload
-from tasks.train_torch.sizes import GPT2, needed_bytes
+from tasks.train_torch.sizes import GPT2, needed_bytes, step_flops
+from tasks.training import MIN_TOKENS
 
 VERSION = 1
 KINDS = ("cuda", "rocm", "cpu")
 
 MODE_DTYPES = {"fp32": "fp32", "amp": "fp16", "tuned": "bf16"}  # the slowest first
 FILL_SEQUENCE = 1024
-MIN_TOKENS = 16  # of a batch: the loss of fewer says too little
 
 
 def _as_pair(given: Any) -> Any:
@@ -118,10 +118,12 @@ def _case(
         mode,
         *settings.timing_words(),
     ]
+    # Only the node knows a named model's size, so GPT-2's stands in.
+    flops = step_flops(GPT2, *shape or (training.BATCH_TOKENS // FILL_SEQUENCE, FILL_SEQUENCE))
     return TrainingCase(
         name="-".join(words),
         unit="tokens/s",
-        timing=settings.timing(),
+        timing=settings.timing(training.slowest_step_s(flops, dtype, device)),
         implementation=mode,
         dtype=dtype,
         memory_bytes=needed_bytes(GPT2, mode, *shape) if shape and not settings.model else None,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tasks.training import FRAMEWORK_BYTES
+from tasks.training import FRAMEWORK_BYTES, flops_per_token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +32,7 @@ def needed_bytes(sizes: ModelSizes, mode: str, batch: int, sequence: int) -> int
     parameter, activation, logit = _BYTES[mode]
     per_token = activation * sizes.activations + logit * sizes.vocabulary
     return int(FRAMEWORK_BYTES + parameter * sizes.parameters + batch * sequence * per_token)
+
+
+def step_flops(sizes: ModelSizes, batch: int, sequence: int) -> float:
+    return batch * sequence * flops_per_token(sizes.matrix_weights, sizes.attention_width, sequence)

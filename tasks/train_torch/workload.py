@@ -14,7 +14,7 @@ from tasks.spec import GIB, Device, Unavailable, Unsupported, Workload, WrongRes
 from tasks.train_torch import FILL_SEQUENCE, TrainingCase
 from tasks.train_torch.eager import Step, eager_step
 from tasks.train_torch.model import build, load_config, read_sizes
-from tasks.train_torch.sizes import GPT2, ModelSizes, needed_bytes
+from tasks.train_torch.sizes import GPT2, ModelSizes, needed_bytes, step_flops
 from tasks.train_torch.tuned import TunedStep
 
 
@@ -78,7 +78,7 @@ def workload(case: TrainingCase, device: Device) -> Workload:
     return Workload(
         step=step,
         check=check,
-        flops=tokens * training.flops_per_token(sizes.matrix_weights, sizes.attention_width, sequence),
+        flops=step_flops(sizes, batch, sequence),
         items=tokens,
         counts={"examples": batch},
         details=details,
