@@ -6,6 +6,7 @@ from fleet_kernels import triton_gemm
 from fleet_kernels.variants import Types
 from tasks.kernels_check import check_product, tolerance_for
 from tasks.kernels_torch import operands
+from tests.fleet_kernels.loss_check import assert_loss_agrees_with_torch
 
 torch.manual_seed(0)
 for capability, shape, output in [
@@ -24,3 +25,6 @@ for capability, shape, output in [
     triton_gemm.bind_with(config, 5, a, b, c)()
     check_product(a, b, c, tolerance_for(types, shape[2], "random"))
     print("tma" if config.tma else "pointers")
+
+assert_loss_agrees_with_torch("cpu")
+print("loss")

@@ -15,6 +15,7 @@ from fleet_kernels.variants import VARIANTS, Types
 from tasks.kernels import PATTERNS
 from tasks.kernels_check import check_product, tolerance_for
 from tasks.kernels_torch import bind_library, operands
+from tests.fleet_kernels.loss_check import assert_loss_agrees_with_torch
 from tests.support import local_device, measure_here, planned_family
 
 pytestmark = pytest.mark.gpu
@@ -85,3 +86,7 @@ def test_a_kernel_with_a_planted_fault_gets_a_wrong_row_and_no_rate(monkeypatch)
     baseline, broken = measure_here(family, local_device("cuda")).values()
     assert (baseline["status"], broken["status"], broken.get("value")) == ("ok", "wrong", None)
     assert "of 1048576 elements are wrong" in broken["message"] and "[128, " in broken["message"]
+
+
+def test_the_loss_kernel_agrees_with_torch():
+    assert_loss_agrees_with_torch("cuda")

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import triton
@@ -9,6 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fleet_kernels import triton_gemm
+from tests.support import PROJECT
 
 KIB = 1024
 
@@ -46,9 +46,8 @@ def test_each_cards_configuration_compiles_for_its_matrix_units_and_fits(
     assert [instruction for instruction in instructions if instruction not in code] == []
 
 
-def test_both_kernels_are_right_on_ragged_shapes_in_the_interpreter():
-    program = Path(__file__).with_name("interpreted.py")
-    done = subprocess.run(
-        [sys.executable, program], env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert done.stdout.split() == ["pointers"] * 4 + ["tma"] * 4, done.stderr
+def test_both_products_on_ragged_shapes_and_the_loss_are_right_in_the_interpreter():
+    command = [sys.executable, "-m", "tests.fleet_kernels.interpreted"]
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, cwd=PROJECT, env=env, capture_output=True, text=True)
+    assert done.stdout.split() == ["pointers"] * 4 + ["tma"] * 4 + ["loss"], done.stderr

@@ -113,10 +113,17 @@ def test_flops_agree_with_torchs_own_count():
     assert plain.flops == workload().flops == counter.get_total_flops() == 589_824
 
 
-@pytest.mark.parametrize("setting", ["fast_accum=both", "scaling=rowwise", "shapes=16x16x16,16x4096x16"])
+def test_an_emulated_layer_is_measured_beside_bf16():
+    outcomes = measure_here(planned_family("float8", *SMALL, "emulate=yes"), local_device(cores=1))
+    assert [outcome["status"] for outcome in outcomes.values()] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("setting", ["fast_accum=off", "scaling=rowwise", "shapes=16x16x16", "shapes=16x4096x16"])
 def test_emulated_layers_pass_their_check(setting):
-    outcomes = measure_here(planned_family("float8", *SMALL, "emulate=yes", setting), local_device(cores=1))
-    assert {outcome["status"] for outcome in outcomes.values()} == {"ok"}
+    for place in (0, 1):
+        layer = workload("emulate=yes", setting, place=place)
+        layer.step()
+        layer.check()
 
 
 def test_a_wrong_gradient_is_named(monkeypatch):

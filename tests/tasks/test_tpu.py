@@ -74,8 +74,8 @@ def test_the_training_step_compiles_over_four_chips_and_fits(topology):
     (standard,) = planned_family("train-jax").cases(device)
     _, together = planned_family("train-jax", preset="full").cases(device)
     assert together.training == standard.training and not together.skip
-    # The layers are alike, so only the chip with the least memory is made to compile all twelve.
-    t = together.training if topology.startswith("v5e") else replace(together.training, layers=1)
+    # Layers and sequences are alike, so only the chip with the least memory is made to compile them all.
+    t = together.training if topology.startswith("v5e") else replace(together.training, layers=1, micro_batch=1)
     compiled = compile_training(t, devices)
     assert "splash" in compiled.as_text() and "all-reduce" in compiled.as_text()
     assert needed_bytes(compiled) <= t.memory_bytes <= together.memory_bytes <= 0.9 * device.memory_bytes

@@ -5,7 +5,6 @@ import sys
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -22,6 +21,14 @@ TINY = ("vocabulary=100", "width=32", "layers=1", "heads=4", "sequence=16", "mic
 LLAMA = ("kv_heads=2", "positions=rotary", "norm=rms", "activation=swiglu", "bias=no", "tied_embeddings=no")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def unoptimised():
+    """Optimising a tiny model takes far longer than running it."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def described(*overrides):
     return planned_family("train-jax", *TINY, *overrides).cases(CPU)[0].training
 
@@ -29,7 +36,8 @@ def described(*overrides):
 def in_a_process(program, **env):
     """For what depends on how JAX starts. Returns what the program prints, as JSON."""
     command = [sys.executable, "-c", f"from tests.support import *\n{program}"]
-    return json.loads(subprocess.check_output(command, cwd=PROJECT, env=os.environ | env))
+    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | env
+    return json.loads(subprocess.check_output(command, cwd=PROJECT, env=env))
 
 
 def test_the_default_is_gpt2_sized_to_the_device():
@@ -143,9 +151,10 @@ def test_rotated_scores_depend_only_on_distance():
 
 
 def test_the_tpus_attention_kernel_agrees_with_xlas():
-    q, k, v = (jax.random.normal(jax.random.key(n), (1, 128, heads, 64)) for n, heads in enumerate((4, 2, 2)))
-    splash = jax.jit(lambda: model.attend(q, k, v, "splash", interpret=True))()
-    np.testing.assert_allclose(splash, model.attend(q, k, v, "xla"), atol=1e-4)
+    generator = np.random.default_rng(0)
+    qkv = [generator.standard_normal((1, 128, heads, 64), np.float32) for heads in (4, 2, 2)]
+    both = jax.jit(lambda *qkv: (model.attend(*qkv, "splash", interpret=True), model.attend(*qkv, "xla")))(*qkv)
+    np.testing.assert_allclose(*both, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -159,13 +168,14 @@ def test_the_tpus_attention_kernel_agrees_with_xlas():
 )
 def test_schedules(name, expected):
     rate = step.schedule(described(f"schedule={name}", "learning_rate=1e-3", "schedule_steps=1100"))
-    assert 1e3 * np.array(rate(jnp.array([0, 100, 350, 600, 1000, 1100]))) == pytest.approx(expected, abs=1e-3)
+    assert 1e3 * np.array(jax.jit(rate)(np.array([0, 100, 350, 600, 1000, 1100]))) == pytest.approx(expected, abs=1e-3)
 
 
 def test_data_parallelism_over_four_devices_follows_the_mean_gradient():
     program = f"""
-import jax, numpy as np
+import functools, jax, numpy as np
 from tasks.train_jax import step
+step.training_step = functools.cache(step.training_step)  # so that it is compiled once
 device = local_device(node_devices=4)
 family = planned_family("train-jax", *{TINY}, "data_parallel=on")
 (outcome,) = measure_here(family, device).values()
@@ -174,7 +184,8 @@ family = planned_family("train-jax", *{TINY}, "data_parallel=on")
 t = family.cases(device)[0].training
 params = step.random_parameters(t, np.asarray)
 mesh = jax.sharding.Mesh(jax.devices(), (step.AXIS,))
-state, loss = step.training_step(t, mesh)(jax.jit(step.initial_state, static_argnums=0)(t, params), 0, False)
+state = jax.jit(functools.partial(step.initial_state, t), out_shardings=jax.NamedSharding(mesh, jax.P()))(params)
+state, loss = step.training_step(t, mesh).lower(state, np.int32(0), np.False_).compile()(state, np.int32(0), np.False_)
 tokens = np.concatenate(jax.jit(jax.vmap(lambda number: step.random_tokens(t, 0, number)))(np.arange(4)), axis=1)
 whole_loss, gradients = jax.jit(step.loss_and_gradients, static_argnums=0)(t, params, tokens)
 mean, gradient = state.optimizer[1][0].mu["params"]["embedding"], np.array(gradients["params"]["embedding"])

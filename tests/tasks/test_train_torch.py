@@ -1,8 +1,5 @@
 import copy
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -19,7 +16,7 @@ from tasks.train_torch import model as models
 from tasks.train_torch.eager import eager_step
 from tasks.train_torch.sizes import GPT2
 from tasks.train_torch.tuned import FlatAdamW, TunedStep
-from tests.support import H100, PROJECT, local_device, measure_here, planned_family
+from tests.support import H100, local_device, measure_here, planned_family
 
 TINY = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TINY |= {"max_position_embeddings": 32, "bos_token_id": 0, "eos_token_id": 0}
@@ -81,7 +78,16 @@ def test_the_planned_sizes_are_those_of_transformers_gpt2():
     assert models.read_sizes(GPT2Config()) == GPT2
 
 
-@pytest.mark.parametrize(("kind", "options"), [("gpt2", {}), ("llama", GATED | {"head_dim": 32}), ("mixtral", GATED)])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt2", {}),
+        ("llama", GATED | {"head_dim": 32}),
+        ("mixtral", GATED),
+        ("jetmoe", GATED | {"kv_channels": 16}),
+        ("deepseek_v3", GATED | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}),
+    ],
+)
 def test_flops_agree_with_torchs_own_count(tmp_path, monkeypatch, kind, options):
     def build(*arguments, build=models.build):
         model = build(*arguments)
@@ -90,6 +96,7 @@ def test_flops_agree_with_torchs_own_count(tmp_path, monkeypatch, kind, options)
 
     monkeypatch.setattr("tasks.train_torch.workload.build", build)
     (case,) = planned_family("train-torch", f"model={saved(tmp_path, kind, **options)}", "shapes=3x16").cases(CPU)
+    frameworks.open_device("torch", CPU)
     workload = train_torch.prepare(case, CPU)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         workload.step()
@@ -136,28 +143,6 @@ def test_the_flat_optimizer_is_torchs_adamw_with_clipping(uncompiled):
         adamw.step()
     torch.testing.assert_close(flat.master[:35].view(5, 7), theirs.detach(), rtol=0, atol=2e-6)
     assert torch.equal(flat.parameters[0], flat.master[:35].view(5, 7).bfloat16())
-
-
-LOSS_KERNEL_CHECK = """
-import sys, torch
-from fleet_kernels.cross_entropy import loss_and_gradient
-torch.manual_seed(0)
-for vocabulary, columns in ((101, 128), (50257, 50304)):
-    logits = (8 * torch.randn(3, columns, device=sys.argv[1])).bfloat16()
-    labels = torch.tensor([0, 77, vocabulary - 1], device=sys.argv[1])
-    exact = logits.double().requires_grad_()
-    expected = torch.nn.functional.cross_entropy(exact[:, :vocabulary], labels)
-    expected.backward()
-    loss, gradient = loss_and_gradient(logits, labels, vocabulary)
-    torch.testing.assert_close(loss.double(), expected.detach(), rtol=1e-5, atol=0)
-    torch.testing.assert_close(gradient.double(), exact.grad, rtol=0.01, atol=1e-12)
-"""
-
-
-@pytest.mark.parametrize("torch_device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_loss_kernel_agrees_with_torch(torch_device):
-    env = os.environ | {"TRITON_INTERPRET": str(int(torch_device == "cpu"))}
-    subprocess.run([sys.executable, "-c", LOSS_KERNEL_CHECK, torch_device], env=env, cwd=PROJECT, check=True)
 
 
 def test_weights_are_loaded_only_on_request_and_a_loss_that_is_not_finite_is_wrong(tmp_path):
