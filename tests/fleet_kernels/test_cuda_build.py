@@ -15,7 +15,8 @@ NO_SPILLS = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 def disassemble(binary, folder):
     (folder / "gemm.cubin").write_bytes(binary.cubin)
-    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", folder / "gemm.cubin"], text=True)
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", folder / "gemm.cubin"]
+    return subprocess.check_output(command, text=True)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -1,8 +1,10 @@
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -22,11 +24,15 @@ LLAMA = ("kv_heads=2", "positions=rotary", "norm=rms", "activation=swiglu", "bia
 
 
 @pytest.fixture(autouse=True, scope="module")
-def unoptimised():
-    """Optimising a tiny model takes far longer than running it."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+def quickly():
+    """Options that halve the compilation of a tiny model, which takes far longer than running it."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    older_emitters = {"xla_cpu_use_fusion_emitters": False}
+    with contextlib.suppress(RuntimeError):  # a later XLA may lack them
+        jax.jit(abs, compiler_options=older_emitters)(1)
+        options |= older_emitters
+    with mock.patch.dict(step.COMPILER_OPTIONS, cpu=options):
+        yield options
 
 
 def described(*overrides):
@@ -36,8 +42,7 @@ def described(*overrides):
 def in_a_process(program, **env):
     """For what depends on how JAX starts. Returns what the program prints, as JSON."""
     command = [sys.executable, "-c", f"from tests.support import *\n{program}"]
-    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | env
-    return json.loads(subprocess.check_output(command, cwd=PROJECT, env=env))
+    return json.loads(subprocess.check_output(command, cwd=PROJECT, env=os.environ | env))
 
 
 def test_the_default_is_gpt2_sized_to_the_device():
@@ -123,7 +128,7 @@ def test_other_models_and_optimizers_learn(overrides):
     assert outcome["details"]["tflop_6nd_per_s"] == pytest.approx(six_nd)
 
 
-def test_accumulated_gradients_are_those_of_the_whole_batch():
+def test_accumulated_gradients_are_those_of_the_whole_batch(quickly):
     t = described("accumulation=2")
     params, tokens = step.random_parameters(t, np.asarray), np.random.default_rng(0).integers(100, size=(2, 2, 17))
 
@@ -132,14 +137,17 @@ def test_accumulated_gradients_are_those_of_the_whole_batch():
         logits = model.Gpt(t).apply(params, rows[:, :-1])[:, :100]
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:].ravel()).mean()
 
-    both = jax.jit(lambda p: (step.loss_and_gradients(t, p, tokens), jax.value_and_grad(plain_loss)(p)))(params)
+    def ours_and_plain(params):
+        return step.loss_and_gradients(t, params, tokens), jax.value_and_grad(plain_loss)(params)
+
+    both = jax.jit(ours_and_plain, compiler_options=quickly)(params)
     jax.tree.map(lambda ours, plain: np.testing.assert_allclose(ours, plain, atol=2e-6), *both)
 
 
-def test_no_token_sees_a_later_one():
+def test_no_token_sees_a_later_one(quickly):
     t = described(*LLAMA)
     params, tokens = step.random_parameters(t, np.asarray), np.arange(16)[None]
-    apply = jax.jit(model.Gpt(t).apply)
+    apply = jax.jit(model.Gpt(t).apply, compiler_options=quickly)
     changed = np.any(apply(params, tokens) != apply(params, np.where(tokens == 9, 50, tokens)), axis=1)
     assert changed.tolist() == [False] * 9 + [True] * 7
 
@@ -150,11 +158,11 @@ def test_rotated_scores_depend_only_on_distance():
     assert q[3] @ k[1] == pytest.approx(q[5] @ k[3], abs=1e-5) != pytest.approx(q[5] @ k[1], abs=1e-2)
 
 
-def test_the_tpus_attention_kernel_agrees_with_xlas():
+def test_the_tpus_attention_kernel_agrees_with_xlas(quickly):
     generator = np.random.default_rng(0)
     qkv = [generator.standard_normal((1, 128, heads, 64), np.float32) for heads in (4, 2, 2)]
-    both = jax.jit(lambda *qkv: (model.attend(*qkv, "splash", interpret=True), model.attend(*qkv, "xla")))(*qkv)
-    np.testing.assert_allclose(*both, atol=1e-4)
+    attend = jax.jit(model.attend, static_argnums=(3, 4), compiler_options=quickly)
+    np.testing.assert_allclose(attend(*qkv, "splash", True), attend(*qkv, "xla", False), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +179,12 @@ def test_schedules(name, expected):
     assert 1e3 * np.array(jax.jit(rate)(np.array([0, 100, 350, 600, 1000, 1100]))) == pytest.approx(expected, abs=1e-3)
 
 
-def test_data_parallelism_over_four_devices_follows_the_mean_gradient():
+def test_data_parallelism_over_four_devices_follows_the_mean_gradient(quickly):
     program = f"""
 import functools, jax, numpy as np
 from tasks.train_jax import step
+step.COMPILER_OPTIONS["cpu"] = {quickly}
+jit = functools.partial(jax.jit, compiler_options={quickly})
 step.training_step = functools.cache(step.training_step)  # so that it is compiled once
 device = local_device(node_devices=4)
 family = planned_family("train-jax", *{TINY}, "data_parallel=on")
@@ -184,10 +194,10 @@ family = planned_family("train-jax", *{TINY}, "data_parallel=on")
 t = family.cases(device)[0].training
 params = step.random_parameters(t, np.asarray)
 mesh = jax.sharding.Mesh(jax.devices(), (step.AXIS,))
-state = jax.jit(functools.partial(step.initial_state, t), out_shardings=jax.NamedSharding(mesh, jax.P()))(params)
+state = jit(functools.partial(step.initial_state, t), out_shardings=jax.NamedSharding(mesh, jax.P()))(params)
 state, loss = step.training_step(t, mesh).lower(state, np.int32(0), np.False_).compile()(state, np.int32(0), np.False_)
-tokens = np.concatenate(jax.jit(jax.vmap(lambda number: step.random_tokens(t, 0, number)))(np.arange(4)), axis=1)
-whole_loss, gradients = jax.jit(step.loss_and_gradients, static_argnums=0)(t, params, tokens)
+tokens = np.concatenate(jit(jax.vmap(lambda number: step.random_tokens(t, 0, number)))(np.arange(4)), axis=1)
+whole_loss, gradients = jit(step.loss_and_gradients, static_argnums=0)(t, params, tokens)
 mean, gradient = state.optimizer[1][0].mu["params"]["embedding"], np.array(gradients["params"]["embedding"])
 copies = [np.corrcoef(np.ravel(shard.data), gradient.ravel())[0, 1] for shard in mean.addressable_shards]
 print(json.dumps([outcome, too_many, len(np.unique(tokens[0], axis=0)), float(loss - whole_loss), copies]))
@@ -199,17 +209,21 @@ print(json.dumps([outcome, too_many, len(np.unique(tokens[0], axis=0)), float(lo
     assert (distinct_rows, loss_error, copies) == (8, pytest.approx(0, abs=1e-5), pytest.approx([1] * 4))
 
 
-@pytest.mark.parametrize("kind", ["cuda", "rocm"])
-def test_jax_on_the_cpu_of_a_gpu_node_is_unavailable_and_starts_no_tpu_library(kind):
-    program = f"""
+def test_jax_on_the_cpu_of_a_gpu_node_is_unavailable_and_starts_no_tpu_library():
+    program = """
 from orchestrator.worker.harness import outcome_of
-try:
-    frameworks.open_device("jax", replace(H100, kind="{kind}"))
-except Exception as error:
-    print(json.dumps([outcome_of(error), "libtpu.so" in Path("/proc/self/maps").read_text()]))
+outcomes = []
+for kind in ("cuda", "rocm"):
+    try:
+        frameworks.open_device("jax", replace(H100, kind=kind))
+    except Exception as error:
+        outcomes.append(outcome_of(error))
+    import jax.extend
+    jax.extend.backend.clear_backends()
+print(json.dumps([outcomes, "libtpu.so" in Path("/proc/self/maps").read_text()]))
 """
-    outcome, has_libtpu = in_a_process(program, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")
-    assert outcome["status"] == "unavailable" and "CPU" in outcome["message"]
+    outcomes, has_libtpu = in_a_process(program, JAX_PLATFORMS="", CUDA_VISIBLE_DEVICES="", ROCR_VISIBLE_DEVICES="")
+    assert [(outcome["status"], "CPU" in outcome["message"]) for outcome in outcomes] == [("unavailable", True)] * 2
     assert not has_libtpu
 
 
