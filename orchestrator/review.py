@@ -65,7 +65,7 @@ def _gather(catalog: Catalog, run: Run, overrides: Mapping[str, Any]) -> tuple[E
     cases = rows.groupby("family").case_name.unique().to_dict()
     earlier = earlier_runs(catalog.runs, run, cases)
     history, damaged_earlier = _read(catalog, earlier, past.COLUMNS)
-    rows = _with_missing(rows, run)
+    rows = _with_missing(rows, run, is_damaged=bool(damaged))
     evidence = assess(rows, history, thresholds)
     del rows, history
     damaged |= catalog.damaged | damaged_earlier
@@ -84,10 +84,11 @@ def _read(catalog: Catalog, runs: Sequence[Run], columns: Sequence[str]) -> tupl
     return reading.table.to_pandas(categories=["software"]), reading.damaged
 
 
-def _with_missing(rows: pd.DataFrame, run: Run) -> pd.DataFrame:
+def _with_missing(rows: pd.DataFrame, run: Run, is_damaged: bool) -> pd.DataFrame:
     if run.manifest:
         stored = zip(rows.device_id.tolist(), rows.family.tolist(), rows.case_name.tolist(), strict=True)
-        message = f"the run did not get this far: finish it with `run --resume {run.run_id}`"
+        cause = "its row may be in a damaged file" if is_damaged else "the run did not get this far"
+        message = f"{cause}: finish it with `run --resume {run.run_id}`"
         if missing := missing_rows(run.manifest, stored, message):
             return pd.concat([rows, pd.DataFrame(missing)], ignore_index=True)
     return rows

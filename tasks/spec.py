@@ -68,7 +68,7 @@ class Burst:
 class Sustained:
     """Unbroken work, measured once the clocks have settled: shows power and cooling.
 
-    With `steps`, the counts of steps replace the two durations.
+    With `steps`, the counts of steps decide, and the two durations only extend the case's time limit.
     """
 
     settle_s: float = 1.5

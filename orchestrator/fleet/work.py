@@ -113,5 +113,5 @@ class Ledger:
 
 def _timeout_s(case: Case, limits: Limits) -> float:
     timing = case.timing
-    planned_s = timing.settle_s + timing.measure_s if isinstance(timing, Sustained) and not timing.steps else 0
+    planned_s = timing.settle_s + timing.measure_s if isinstance(timing, Sustained) else 0
     return (case.timeout_s or limits.case_timeout_s) + planned_s

@@ -114,6 +114,14 @@ def test_a_damaged_manifest_is_named_and_its_rows_are_still_judged(tmp_path):
     )
 
 
+def test_rows_in_a_damaged_file_are_not_blamed_on_an_unfinished_run(tmp_path):
+    dataset = Dataset(tmp_path)
+    record(dataset, [row(0, 790)])
+    next(tmp_path.rglob("*.parquet")).write_bytes(b"PAR1")
+    (device,) = review_run(dataset, None).audit.devices
+    assert device.verdict == "untested" and "damaged file" in device.findings[0].message
+
+
 @pytest.mark.parametrize("ours", [True, False])
 def test_the_cache_follows_the_files(tmp_path, monkeypatch, ours):
     monkeypatch.setattr(cache, "MIN_FILES", 1)
