@@ -1,5 +1,6 @@
 """`python -m orchestrator`."""
 
+import gc
 import os
 import sys
 
@@ -10,4 +11,6 @@ if os.getcwd() != os.path.dirname(os.path.dirname(os.path.abspath(__file__))) an
 from orchestrator.cli.app import main
 
 sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-sys.exit(main(sys.argv[1:]))
+status = main(sys.argv[1:])
+gc.freeze()  # spares the interpreter a search of all that pandas has made, on its way out
+sys.exit(status)

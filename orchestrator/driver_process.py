@@ -20,8 +20,6 @@ from orchestrator.worker.processes import attach
 
 def main(request: Request, address: str | None, send: Callable[..., None]) -> Ending:
     interrupts, progress = Interrupts(), ProgressRelay(send)
-    if request.run_id:
-        import_meanwhile("orchestrator.review")  # with pandas, while Ray starts
     try:
         interrupts.listen()
         with attached_ray(address, request.plan) if address else embedded_ray() as env:
@@ -32,6 +30,7 @@ def main(request: Request, address: str | None, send: Callable[..., None]) -> En
             from orchestrator.runner import measure_fleet
 
             if request.run_id:
+                import_meanwhile("orchestrator.review")  # with pandas, while the nodes start their processes
                 measure_fleet(request, env, progress, interrupts)
                 return Ending()
             hosts = survey(request.plan, request.expected, progress.note)

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from orchestrator import review
 from orchestrator.fleet import resume
 from orchestrator.fleet.hosts import WHOLE_HOST, Host
 from orchestrator.fleet.pairs import measure_pairs, takes_a_pair
@@ -81,6 +80,8 @@ def _retest(
     run_id: str, dataset: Dataset, everything: Sequence[Assignment], scheduler: Scheduler, progress: ProgressRelay
 ) -> None:
     """Measures the slow cases once more, so that one bad moment does not drain a node."""
+    from orchestrator import review  # pandas is slow to import, and would hold up the first case
+
     suspects = review.suspects(dataset, run_id)
     again = select(
         everything, lambda f, family, case: not f.problem and (f.device.device_id, family, case.name) in suspects

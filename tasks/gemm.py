@@ -25,8 +25,8 @@ class Settings(BaseSettings):
     dtypes: Many[Dtype] = DTYPES  # each gets one large case
     large_size: Dimension | None = None  # by default 8192, and on a CPU 1024 or 4096 by its cores
     fill: bool = True  # add the shape that fills a GPU's SMs evenly
-    # How long to measure, after three quarters as long to settle; 0 leaves the case out. At its power limit a
-    # Hopper card's rate swings with a period of one second, so whole seconds repeat best.
+    # How long to measure, after three quarters as long to settle (a CPU: one); 0 leaves the case out. At its power
+    # limit a Hopper card's rate swings with a period of one second, so whole seconds repeat best.
     sustained_s: Seconds = 2
 
 
@@ -53,7 +53,9 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
     for dtype, shape in dict.fromkeys(bursts):
         yield _case(dtype, shape, Burst(), device, in_jax)
     if settings.sustained_s:  # last, so that its heat reaches no burst
-        yield _case(main, large, Sustained(0.75 * settings.sustained_s, settings.sustained_s), device, in_jax)
+        # A CPU's clock follows its load within milliseconds, and its heat only over minutes.
+        settle_s = (0.25 if on_cpu else 0.75) * settings.sustained_s
+        yield _case(main, large, Sustained(settle_s, settings.sustained_s), device, in_jax)
 
 
 def prepare(case: Case, device: Device) -> Workload:

@@ -14,7 +14,8 @@ VERSION = 1
 
 BUFFERS = {"copy": 2, "triad": 3}  # each is read or written once per step
 SCALE = 2.0  # a power of two, so that a triad gives the same bits with and without a fused multiply-add
-CHECK_PARTS = 16  # compared one at a time, so that the check needs little memory
+ROW_VALUES = 4096
+CHECK_PARTS = 64  # compared one at a time, so that the check needs little memory
 
 
 class Settings(BaseSettings):
@@ -63,8 +64,12 @@ def prepare(case: MemoryCase, device: Device) -> Workload:
 def _through_torch(case: MemoryCase, device: Device) -> Workload:
     import torch
 
-    count = case.buffer_bytes // 4
-    sources = [torch.rand(count, device=device.torch_device) for _ in range(BUFFERS[case.operation] - 1)]
+    def random_buffer() -> torch.Tensor:
+        """Every sum of two sets of random numbers, since a CPU draws them on one core and would take seconds."""
+        shapes = ((case.buffer_bytes // 4 // ROW_VALUES, 1), (1, ROW_VALUES))
+        return torch.add(*(torch.rand(shape, device=device.torch_device) for shape in shapes)).flatten()
+
+    sources = [random_buffer() for _ in range(BUFFERS[case.operation] - 1)]
     target = torch.full_like(sources[0], math.nan)
 
     def step() -> None:

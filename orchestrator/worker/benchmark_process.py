@@ -1,6 +1,7 @@
 """The program of a benchmark process: it runs cases on its device, and reports each as soon as it ends."""
 
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -64,5 +65,7 @@ def _wait_until_free(sensors: dict[int, Sensors | None], wait_s: float) -> dict[
 
 
 if __name__ == "__main__":
+    # Imports and compilers make millions of objects that stay. By default, searching them takes a sixth of their time.
+    gc.set_threshold(200_000)
     main(*attach())
     os._exit(0)  # the frameworks' own shutdown takes a second and may hang

@@ -100,8 +100,8 @@ def start_case(case: Case, device: Device) -> None:
             gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    elif case.framework == "jax":
-        gc.collect()
+    else:
+        gc.collect(2 if case.framework == "jax" else 1)  # the young objects: a full search is slow with torch imported
 
 
 def peak_memory_bytes(case: Case, device: Device) -> int | None:
