@@ -17,11 +17,13 @@ NATURAL_SPREADS = {
     "training": (0.02, 0.006),
     "brief": (0.02, 0.01),  # tiny products
     "check": (0.04, 0.03),  # loads so short that they straddle the moment at which a card reaches its power limit
-    "eager": (0.10, 0.05),  # bound by the host's CPU
+    "eager": (0.15, 0.15),  # bound by the host's CPU: a healthy H100's rate moved by 17% with its host's load
+    "duplex": (0.10, 0.10),  # copies both ways at once, bound by the host's memory: that card's moved by 9%
     "link": (0.05, 0.04),  # depends on the slot, and on what else uses the host's memory
     "network": (0.10, 0.10),
-    "cpu": (0.15, 0.12),
+    "cpu": (0.15, 0.15),
 }
+_HOST_BOUND = ("eager", "duplex")
 
 _DTYPE_WORDS = {name: name for name in DTYPES} | {"sgemm": "fp32", "dgemm": "fp64", "hgemm": "fp16"}
 _DTYPE_WORDS |= {word: name for word, name in DTYPE_ALIASES.items() if not word.isalpha()}  # "single" may mean anything
@@ -49,7 +51,7 @@ def described(rows: pd.DataFrame) -> pd.DataFrame:
         peak=stated.where(stated > 0).fillna(implied).fillna(rows.table_peak),
         on_cpu=on_cpu,
         is_network=is_network,
-        is_shared=on_cpu | is_network,  # its rate depends on what else uses it
+        is_shared=on_cpu | is_network | rows.nature.isin(_HOST_BOUND),  # its rate depends on what else uses it
         nature=rows.nature.mask(rows.elapsed_s.notna(), "device").mask(is_network, "network").mask(on_cpu, "cpu"),
     )
 
@@ -86,6 +88,7 @@ def _traits(
     natures = {
         "eager": "eager" in (implementation, *words) or (family == "train-torch" and implementation in ("fp32", "amp")),
         "training": family.startswith("train"),
+        "duplex": family == "host-link" and case_name.startswith("both"),
         "link": family in ("host-link", "collectives"),
         "check": family == "integrity" and not case_name.startswith(BURN_IN),
         "brief": is_tiny,

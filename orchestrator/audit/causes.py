@@ -26,7 +26,7 @@ class Cause:
 
 UNKNOWN = Cause("unknown", "the cause is unknown", "run it again, and if it stays slow run the vendor's diagnostics")
 BUSY = Cause("other-process", "another process was using the device", "stop it, then run again")
-SHARED_CPU = Cause("unknown", "the cause is unknown", "see what else runs on the host")
+SHARED_HOST = Cause("unknown", "the cause is unknown", "see what else runs on the host")
 NETWORK = Cause(
     "network", "it is the host's network, since other partners did not help", "check its NIC, cable and switch port"
 )
@@ -48,7 +48,7 @@ def explain(own: Readings, references: Sequence[Readings]) -> Cause:
         if own["family"] not in ("gemm", "kernels", "float8", "memory", "integrity") and own["unit"] != "TFLOP/s":
             rules.insert(3, link)
     causes = (rule(own, usual) for rule in rules for usual in (*references, {}))
-    return next(filter(None, causes), SHARED_CPU if own["on_cpu"] else UNKNOWN)
+    return next(filter(None, causes), SHARED_HOST if own["is_shared"] else UNKNOWN)
 
 
 def heat(own: Readings, usual: Readings) -> Cause | None:

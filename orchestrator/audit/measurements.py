@@ -93,7 +93,7 @@ def rated_rows(rows: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
     rows["usual"] = rows.work.map(levels.quantile(0.5, interpolation="higher").where(levels.size() >= 3))
     # A large case within the peak is possible whatever the others do: it may be the one healthy device.
     possible = rows.yardstick.notna() & (rows.value <= rows.peak)
-    limit = np.where(rows.nature.isin(["eager", "link"]), 2, 1) * thresholds.suspect_above_peers
+    limit = np.where(rows.nature == "link", 2, 1) * thresholds.suspect_above_peers
     limit = np.where(rows.is_shared, np.maximum(limit, _SUSPECT_WHERE_SHARED), limit)
     rows["suspect"] = rows.above_peak | ((rows.value > limit * rows.usual) & ~possible)
     return rows

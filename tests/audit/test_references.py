@@ -197,3 +197,23 @@ def test_a_cpu_that_stays_under_half_of_its_peers_fails():
     cpu = {"accelerator": "Some-Core-2c", "device_kind": "cpu", "per_host": 1}
     rows = fleet([0.03, 0.1, 0.09], **cpu)
     assert flagged(rows) == {"GPU-0": "warn"} and flagged([*rows, row(0, 0.03, attempt=2, **cpu)]) == {"GPU-0": "fail"}
+
+
+AMP = {"family": "train-torch", "case_name": "gpt2-124m-8x128-amp", "implementation": "amp", "unit": "tokens/s"}
+DUPLEX = {"family": "host-link", "case_name": "both-256MiB", "unit": "GB/s"}
+
+
+@pytest.mark.parametrize(
+    ("work", "rates"),
+    [(AMP, [40805, 34448, 31217, 28486, 27539, 26398]), (DUPLEX, [100.3, 98.5, 85.8, 85.4, 84.2, 81.8])],
+)
+def test_a_healthy_gpu_is_not_blamed_for_its_hosts_load(work, rates):
+    """The rates are of six runs on one H100, whose matrix products repeated to 0.1%."""
+    for history in (rates[:1], rates[:2], rates[:5]):
+        assert flagged([row(0, rates[-1], **work)], runs_of(history, **work)) == {}
+    assert flagged(fleet([rates[0], rates[-1]], per_host=1, **work)) == {}
+
+    (device,) = audit([row(0, 0.5 * rates[-1], **work)], runs_of(rates[:2], **work)).devices
+    assert device.verdict == "warn" and "what else runs on the host" in device.findings[0].message
+    retested = [row(3, 0.4 * rates[0], attempt=attempt, **work) for attempt in (1, 2)]
+    assert flagged(fleet([rates[0]] * 3, **work) + retested) == {"GPU-3": "fail"}
