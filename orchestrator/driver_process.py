@@ -12,7 +12,7 @@ from orchestrator.fleet.hosts import Host
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found
 from orchestrator.interrupts import Interrupts
-from orchestrator.preload import import_meanwhile
+from orchestrator.preload import importing_meanwhile
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.request import Ending, Request
 from orchestrator.worker.processes import attach
@@ -30,8 +30,8 @@ def main(request: Request, address: str | None, send: Callable[..., None]) -> En
             from orchestrator.runner import measure_fleet
 
             if request.run_id:
-                import_meanwhile("orchestrator.review")  # with pandas, while the nodes start their processes
-                measure_fleet(request, env, progress, interrupts)
+                with importing_meanwhile("orchestrator.review"):  # with pandas, while the nodes start their processes
+                    measure_fleet(request, env, progress, interrupts)
                 return Ending()
             hosts = survey(request.plan, request.expected, progress.note)
             return Ending(devices=[_describe(host, found) for host in hosts for found in host.devices])

@@ -1,9 +1,14 @@
 """Hides a slow import behind a wait."""
 
 import importlib
-import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 
-def import_meanwhile(module: str) -> None:
-    """The thread is no daemon, since an interpreter that exits in the middle of an import may crash."""
-    threading.Thread(target=importlib.import_module, args=(module,)).start()
+@contextmanager
+def importing_meanwhile(module: str) -> Iterator[None]:
+    """The block's end waits for the import, which must not outlast the program."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(importlib.import_module, module)
+        yield

@@ -15,6 +15,8 @@ from tests.support import PROJECT, Cli, eventually
 
 BIN = Path(sys.executable).parent
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# One cluster at a time: it waits much of the time, which other tests can use and a second cluster cannot.
+ONE_AT_A_TIME = pytest.mark.xdist_group("hosts")
 
 
 def require(*programs):
@@ -88,6 +90,7 @@ class Host(Namespace):
         (root / "passwd").write_text(Path("/etc/passwd").read_text().replace(":/root:", f":{self.home}:"))
         (root / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": str(self.home), "LANG": "C.UTF-8", "HF_HUB_OFFLINE": "1", **env}
+        env["OMP_WAIT_POLICY"] = "passive"  # threads that spin would take the cores of the other hosts
         (self.home / ".bashrc").write_text("".join(f"export {key}={shlex.quote(v)}\n" for key, v in env.items()))
         # Otherwise a Ray head would try the clouds' metadata services.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")

@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -17,11 +16,10 @@ if TYPE_CHECKING:
 
 
 def messages_console(output: Format) -> "Console":
-    """For progress and notes. It has a descriptor of its own, since a run sends 1 and 2 to its log."""
+    """For progress and notes, which must stay out of JSON and CSV."""
     from orchestrator.report.text import new_console
 
-    stream = sys.stdout if output is Format.table else sys.stderr
-    return new_console(os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
+    return new_console(sys.stdout if output is Format.table else sys.stderr)
 
 
 def print_json(data: object) -> None:

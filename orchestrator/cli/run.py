@@ -8,7 +8,7 @@ from typer import Option
 from orchestrator.cli.options import Accelerators, Address, Cluster, Config, Format, FormatOption, Hosts, Results
 from orchestrator.cli.output import messages_console, print_json, print_records
 from orchestrator.errors import UsageError
-from orchestrator.preload import import_meanwhile
+from orchestrator.preload import importing_meanwhile
 
 if TYPE_CHECKING:
     from orchestrator.plan.model import Plan
@@ -67,9 +67,9 @@ def run(
     run_id, plan = driver.stored_plan(dataset, None if resume == LATEST else resume) if resume else (new_run_id(), plan)
     if dry_run:
         return _print_plan(plan, output)
-    import_meanwhile("orchestrator.review")  # with pandas, while Ray starts
-    if not driver.run(run_id, plan, dataset, find_target(address, cluster), Progress(messages_console(output))):
-        sys.exit(3)
+    with importing_meanwhile("orchestrator.review"):  # with pandas, while Ray starts
+        if not driver.run(run_id, plan, dataset, find_target(address, cluster), Progress(messages_console(output))):
+            sys.exit(3)
 
     from orchestrator.cli.verdicts import print_audit
     from orchestrator.review import audit_run

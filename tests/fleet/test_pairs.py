@@ -7,6 +7,8 @@ from tests.support import ANY_SPEED
 
 COLLECTIVES = ["run", "--family", "collectives", "--set", "collectives.buffer_mib=1", "--set", "collectives.steps=4"]
 
+pytestmark = hosts.ONE_AT_A_TIME
+
 
 @pytest.fixture(scope="module")
 def site():

@@ -12,6 +12,8 @@ from tests.support import ANY_SPEED, PROJECT, eventually, read_until, scripted
 
 NODES = {"head", "worker-1", "worker-2"}
 
+pytestmark = hosts.ONE_AT_A_TIME
+
 
 @pytest.fixture(scope="module")
 def site():

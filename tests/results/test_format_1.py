@@ -44,6 +44,6 @@ def test_a_real_drop_in_the_last_quick_run_does_not_pass(tmp_path, family, facto
     assert device.verdict != "pass" and {finding.family for finding in device.findings} == {family}
 
 
-@pytest.mark.parametrize(("preset", "measured_s"), [("standard", 125.4), ("quick", 30.7)])
-def test_the_estimate_is_near_what_these_runs_took(preset, measured_s):
+@pytest.mark.parametrize(("preset", "measured_s"), [("quick", 29.2), ("standard", 131.1), ("full", 383.0)])
+def test_the_estimate_is_near_what_an_h100_took(preset, measured_s):
     assert estimate_s(build_plan(preset=preset)) == pytest.approx(measured_s, rel=0.2)
