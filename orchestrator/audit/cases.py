@@ -17,8 +17,8 @@ NATURAL_SPREADS = {
     "training": (0.02, 0.006),
     "brief": (0.02, 0.01),  # tiny products
     "check": (0.04, 0.03),  # loads so short that they straddle the moment at which a card reaches its power limit
-    "eager": (0.15, 0.15),  # bound by the host's CPU: a healthy H100's rate moved by 17% with its host's load
-    "duplex": (0.10, 0.10),  # copies both ways at once, bound by the host's memory: that card's moved by 9%
+    "eager": (0.15, 0.15),  # bound by the host's CPU: over six runs, a healthy H100's rate varied by 17%
+    "duplex": (0.10, 0.10),  # copies both ways at once, bound by the host's memory: that card's varied by 9%
     "link": (0.05, 0.04),  # depends on the slot, and on what else uses the host's memory
     "network": (0.10, 0.10),
     "cpu": (0.15, 0.15),
