@@ -25,8 +25,8 @@ class Settings(BaseSettings):
     dtypes: Many[Dtype] = DTYPES  # each gets one large case
     large_size: Dimension | None = None  # by default 8192, and on a CPU 1024 or 4096 by its cores
     fill: bool = True  # add the shape that fills a GPU's SMs evenly
-    # How long to measure, after three quarters as long to settle (a CPU: one); 0 leaves the case out. At its power
-    # limit a Hopper card's rate swings with a period of one second, so whole seconds repeat best.
+    # How long to measure, after three quarters as long to settle (on a CPU a quarter); 0 leaves the case out. At its
+    # power limit a Hopper card's rate swings with a period of one second, so whole seconds repeat best.
     sustained_s: Seconds = 2
 
 
