@@ -67,6 +67,11 @@ def age(span: timedelta) -> str:
     return count(int(seconds // length), unit)
 
 
-def is_device(given: str, host: str, device_id: str, index: int | None, serial: str | None) -> bool:
-    """Whether the text names it: by its id, its serial, or as `host:index`."""
-    return given.strip().lower() in (name.lower() for name in (device_id, serial, f"{host}:{index}") if name)
+def is_device(given: str, host: str, device_id: str, index: int | None, serial: str | None, *also: str | None) -> bool:
+    """Whether the text names it: by its id, its serial, as `host:index`, or by what it is `also` called."""
+    return given.strip().lower() in (name.lower() for name in (device_id, serial, f"{host}:{index}", *also) if name)
+
+
+def follows_card(device_id: str) -> bool:
+    """Whether the id names the same card on any host. Another tool may number each host's devices from 0."""
+    return not device_id.isdigit()

@@ -8,6 +8,7 @@ import pandas as pd
 
 from orchestrator.results.decisions import Acceptance
 from orchestrator.results.texts import plain
+from orchestrator.words import follows_card
 
 Normals = Mapping[tuple[str, str], int]  # by host and device id: the place of its accepted run among the runs
 
@@ -30,7 +31,7 @@ def marked(history: pd.DataFrame, accepted: Normals) -> pd.DataFrame:
     """Adds `accepted`: 1 in a device's accepted run, and 0 before it. What that run lacked of a host is gone too."""
     if not accepted:
         return history
-    by_card = {device_id: place for (_, device_id), place in accepted.items() if not device_id.isdigit()}
+    by_card = {device_id: place for (_, device_id), place in accepted.items() if follows_card(device_id)}
     devices = history[["host", "device_id", "accelerator"]].drop_duplicates()
     own = [accepted.get(key, by_card.get(key[1])) for key in zip(devices.host, devices.device_id, strict=True)]
     devices["place"] = pd.Series(own, devices.index, dtype=float)

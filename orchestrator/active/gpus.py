@@ -9,13 +9,13 @@ from fleet_kernels.selftest import FIRST_CAPABILITY
 from orchestrator.deadline import within
 from orchestrator.hardware import nvidia
 from orchestrator.hardware.found import Found
+from orchestrator.plan.names import HEALTH
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.results.outcome import Checked, Outcome
 from orchestrator.worker.faults import describe_traceback
 from orchestrator.worker.processes import Process
 from tasks.spec import Fault
 
-FAMILY = "health"
 # The patterns come last, since memory is slower for a while after most of it has been given back.
 CHECKS = ("self-test", "memory-bandwidth", "matrix-product", "host-link", "memory-patterns")
 IN_TURNS = "host-link"  # GPUs share PCIe switches and the host's memory
@@ -34,7 +34,7 @@ def check_actively(devices: Sequence[Found], thresholds: Thresholds, limit_s: fl
         answers = [(refusal,)] * len(CHECKS) if refusal else list(_in_a_process(found, thresholds, limit_s, turn))
         rest = (Outcome("unavailable", "not run, since an earlier check ended the test of this GPU"),)
         answers += [rest] * (len(CHECKS) - len(answers))
-        return [Checked(FAMILY, name, found.device.device_id, each) for name, each in zip(CHECKS, answers, strict=True)]
+        return [Checked(HEALTH, name, found.device.device_id, each) for name, each in zip(CHECKS, answers, strict=True)]
 
     with ThreadPoolExecutor(len(gpus) or 1) as pool:
         return [checked for of_one in pool.map(examine, gpus) for checked in of_one]

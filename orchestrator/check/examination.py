@@ -12,12 +12,13 @@ from orchestrator.errors import UsageError
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.machine import read_machine
 from orchestrator.hardware.peaks import with_peak
-from orchestrator.health.examine import CHECKS, FAMILY, judge_host
+from orchestrator.health.examine import CHECKS, judge_host
 from orchestrator.health.facts import Counters, HostFacts
 from orchestrator.health.incidents import log_notes
 from orchestrator.health.reading import ANY_CPU, LIMIT_S, SAVED_LOG_LIMIT_S, read_again, read_host
+from orchestrator.plan.names import HEALTH
 from orchestrator.results.outcome import Checked, Outcome
-from orchestrator.words import some_of
+from orchestrator.words import is_device, some_of
 
 if TYPE_CHECKING:
     from orchestrator.plan.expect import Expected
@@ -107,17 +108,17 @@ def _named(found: Found, host: str, plan: "Plan | None") -> Found:
 
 
 def _chosen(devices: Sequence[Found], chosen: Sequence[str], host: str) -> list[Found]:
-    def names(found: Found) -> set[str]:
+    def is_named(found: Found, name: str) -> bool:
         device = found.device
-        known = (str(device.index), f"{host}:{device.index}", device.device_id, device.pci_address, found.serial)
-        return {name.lower() for name in known if name}
+        here = str(device.index), device.pci_address
+        return is_device(name, host, device.device_id, device.index, found.serial, *here)
 
     wanted = [name.strip().lower() for listed in chosen for name in listed.split(",")]
     for name in wanted:
-        if not any(name in names(found) for found in devices):
+        if not any(is_named(found, name) for found in devices):
             indices = some_of(list(dict.fromkeys(str(found.device.index) for found in devices)), 16)
             raise UsageError(f"{host} has no device {name!r}: give a UUID, a serial, a PCI address or one of {indices}")
-    return [found for found in devices if not wanted or names(found).intersection(wanted)]
+    return [found for found in devices if not wanted or any(is_named(found, name) for name in wanted)]
 
 
 def _expected(host: str, plan: "Plan | None") -> "Expected | None":
@@ -132,5 +133,5 @@ def _active_results(devices: Sequence[Found], plan: "Plan | None") -> list[Check
     from orchestrator.active.gpus import check_actively
     from orchestrator.plan.thresholds import Thresholds
 
-    none = Checked(FAMILY, "self-test", None, (Outcome("skipped", "the host has no GPU that answers"),))
+    none = Checked(HEALTH, "self-test", None, (Outcome("skipped", "the host has no GPU that answers"),))
     return check_actively(devices, plan.audit if plan else Thresholds()) or [none]

@@ -12,15 +12,15 @@ from orchestrator.health.growth import Growth, growth_between
 from orchestrator.health.incidents import incidents
 from orchestrator.health.reading import read_host
 from orchestrator.health.rule import Rule
+from orchestrator.plan.names import HEALTH
 from orchestrator.results import outcome
 from tasks.spec import Fault
 
 if TYPE_CHECKING:
     from orchestrator.plan.expect import Expected
 
-__all__ = ["CHECKS", "FAMILY", "Checked", "HostFacts", "judge_host", "read_host"]
+__all__ = ["CHECKS", "Checked", "HostFacts", "judge_host", "read_host"]
 
-FAMILY = "health"
 CHECKS = ("kernel-log", "gpu", "ports", "pcie", "acs", "host-memory", "host", "identity", "expect")
 _HUNG = Rule("hung", "fail", "reboot", "a driver hangs")
 _SOURCES = {"gpu": "the GPUs' driver", "ports": "the network adapters", "pcie": "the PCI bus", "host": "the mounts"}
@@ -46,7 +46,7 @@ class Checked:
 
     def as_rows(self) -> outcome.Checked:
         outcomes = tuple(map(self.row, self.faults)) or (self.row(),)
-        return outcome.Checked(FAMILY, self.name, self.device_id, outcomes, self.details)
+        return outcome.Checked(HEALTH, self.name, self.device_id, outcomes, self.details)
 
 
 def judge_host(

@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.errors import UsageError
+from orchestrator.plan.names import HEALTH as HEALTH
 from tasks.settings import BaseSettings, resolve_name
 from tasks.spec import Case, Device, Workload
 
-HEALTH = "health"  # has no cases: it looks at each host before and after those of the others
 # In the order in which they run.
 BUILT_IN = (
     "gemm",

@@ -24,7 +24,7 @@ from orchestrator.results.schema import INVENTORY_FAMILY, SCHEMA
 from orchestrator.results.texts import plain
 from orchestrator.status.journal import has_gone, run_records
 from orchestrator.status.now import DeviceStatus, fleet_status
-from orchestrator.words import is_device
+from orchestrator.words import follows_card, is_device
 
 MAX_EXHIBITS = 3  # runs whose rows are set beside the peers'
 _LATELY = 8  # runs, in which a name is sought first
@@ -109,8 +109,7 @@ def _visits(
         Visit(runs[record.run_id], record.at, each.device)
         for record in run_records(catalog, overrides, expect, device_id=device_id)
         for each in record.sightings
-        # Another tool may number each host's devices from 0, and such a number follows no card.
-        if each.device.device_id == device_id and (each.device.host == host or not device_id.isdigit())
+        if each.device.device_id == device_id and (each.device.host == host or follows_card(device_id))
         if not any(finding.kind == "replaced" for finding in each.device.findings)
     ]
 

@@ -11,6 +11,7 @@ from orchestrator.audit.verdicts import Evidence
 from orchestrator.health.shortfalls import SHORTFALLS
 from orchestrator.plan.expect import expected_of
 from orchestrator.results.frames import records
+from orchestrator.words import follows_card
 
 _COLUMNS = [
     *("subject", "host", "device_id", "near", "peer_device_id"),
@@ -47,7 +48,7 @@ def untold_terms(evidence: Evidence) -> dict[str, list[str]]:
 
 def _subject(row: Readings) -> str:
     """The same from run to run. A card is followed to any host, unless it is only numbered."""
-    if row["subject"] == "device" and not row["device_id"].isdigit():
+    if row["subject"] == "device" and follows_card(row["device_id"]):
         return row["device_id"]
     return f"{row['host']}\n{row['near']}\n{'' if pd.isna(row['peer_device_id']) else row['peer_device_id']}"
 

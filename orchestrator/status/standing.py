@@ -10,6 +10,7 @@ from orchestrator.results.decisions import Acceptance
 from orchestrator.results.frames import grouped
 from orchestrator.results.schema import INVENTORY_FAMILY
 from orchestrator.status.journal import Rate, RunRecord, Sighting, has_gone
+from orchestrator.words import follows_card
 
 _OF_PRESENCE = ("missing", "unavailable", "error", "timeout")  # for these, any sign of life is enough
 
@@ -81,9 +82,8 @@ def follow(fleet: Fleet, records: Iterable[RunRecord], acceptances: Sequence[Acc
         accepted = {device for each in acceptances for device in each.runs.get(record.run_id, ())}
         for name, sightings in grouped(record.sightings, lambda each: each.device.host).items():
             host = hosts.setdefault(name, Host())
-            # Another tool may number each host's devices from 0, and such a number follows no card.
             held = [each.device.device_id for each in sightings if not has_gone(each.device)]
-            held = [device_id for device_id in held if not device_id.isdigit()]
+            held = [device_id for device_id in held if follows_card(device_id)]
             for home, device_ids in grouped(held, lambda device_id: homes.get(device_id, "")).items():
                 if home not in ("", name):
                     _move(device_ids, hosts[home], host)
