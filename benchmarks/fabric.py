@@ -45,7 +45,7 @@ def ran_at(gb_per_s: float, **details: object) -> Outcome:
 
 def simulate(hosts, outcome_of, parts="rails", stored=()):
     """The rows, and the number of rounds. `outcome_of` takes the place of the nodes: it gets a meeting's ends, each a
-    host's name and a port's, or None for all of its ports."""
+    host's name and a port's, or None for all of its ports. It gives the outcome of all, or one for each host."""
     rows, rounds = list(stored), []
 
     def measure(assignments):
@@ -57,8 +57,10 @@ def simulate(hosts, outcome_of, parts="rails", stored=()):
         outcomes = {place: outcome_of(its) for place, its in ends.items()}
         for side in assignments:
             for meeting in side.meetings:
+                told = outcomes[meeting.address, meeting.port]
+                own = told[side.host.name] if isinstance(told, dict) else told
                 for device_id in meeting.device_ids:
-                    side.take(Result(device_id, side.cases[device_id][0].name, outcomes[meeting.address, meeting.port]))
+                    side.take(Result(device_id, side.cases[device_id][0].name, own))
 
     plan = build_plan(families=["collectives"], overrides=[f"collectives.parts={parts}"])
     recorder = Recorder(SimpleNamespace(append=rows.extend), "simulated", {}, lambda row: None)

@@ -11,6 +11,7 @@ from orchestrator.audit.incidents import STOPS
 from orchestrator.results.check_rows import is_stated
 from orchestrator.results.frames import grouped, records
 from orchestrator.results.schema import INVENTORY_FAMILY
+from orchestrator.results.subjects import with_subjects
 from orchestrator.results.texts import plain
 from orchestrator.words import part_name, some_of
 
@@ -18,8 +19,9 @@ from orchestrator.words import part_name, some_of
 def stated_symptoms(rows: pd.DataFrame, short_hosts: Collection[str]) -> Iterator[Symptom]:
     """Of the `short_hosts`, the audit itself names the missing devices."""
     stated = rows[is_stated(rows) & ~((rows.cause == "missing") & rows.host.isin(short_hosts))]
-    stated = plain(stated).fillna({"message": "", "action": "inspect", "part": "", "cause": ""})
-    keys = ("host", "device_id", "part", "status")
+    keys = ("host", "device_id", "part", "status", "port", "peer_host")
+    blanks = dict.fromkeys(("message", "part", "cause", "port", "peer_host"), "") | {"action": "inspect"}
+    stated = plain(with_subjects(stated)).fillna(blanks) if len(stated) else stated
     for same in grouped(records(stated), lambda row: (*map(row.get, keys), row["cause"] or row["message"])).values():
         row, (message, *more) = same[0], dict.fromkeys(row["message"] for row in same)
         message += f". Also: {some_of(more, 2)}" * bool(more)

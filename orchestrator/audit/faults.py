@@ -11,7 +11,7 @@ from orchestrator.audit import causes
 from orchestrator.audit.causes import Rule, cause
 from orchestrator.audit.findings import Readings, Symptom
 from orchestrator.hardware.expectations import LANES_BY_DESIGN
-from orchestrator.results.check_rows import is_stated
+from orchestrator.results.check_rows import is_stated, shows_nothing
 from orchestrator.results.frames import first_of_each
 from orchestrator.results.schema import STATUSES
 from orchestrator.results.subjects import DEVICE, has_rate, with_subjects
@@ -25,7 +25,7 @@ _STATE = ["ecc_uncorrected", "remap_pending", "remap_failed"]
 
 def status_symptoms(rows: pd.DataFrame) -> Iterator[Symptom]:
     """No later attempt clears a wrong result, a crash or a hang."""
-    noted = rows[(~rows.status.isin(["ok", "skipped"]) & ~is_stated(rows)) | _shows_nothing(rows)]
+    noted = rows[(~rows.status.isin(["ok", "skipped"]) & ~is_stated(rows)) | shows_nothing(rows)]
     noted = noted.assign(message=text(noted.message).fillna("").str.strip())
     of_link = pd.Series(noted.index, noted.index).where((noted.subject == "link") & (noted.status != "unavailable"), -1)
     story = noted.message.mask(noted.status == "wrong", "")
@@ -37,15 +37,6 @@ def status_symptoms(rows: pd.DataFrame) -> Iterator[Symptom]:
         stated = row["message"] or ("" if status in STATUSES else f"unknown status {status!r}")
         verdict = "fail" if status in ("wrong", "error", "timeout") else "untested"
         yield _symptom(row, status, verdict, f": {stated}" * bool(stated), signature)
-
-
-def _shows_nothing(rows: pd.DataFrame) -> pd.Series:
-    """The skipped rows of a device that has no others. A check stands for it only where no rate was asked of it."""
-    skipped, has_looked = rows.status == "skipped", (rows.status == "ok") & (rows.unit == "") & rows.value.isna()
-    is_idle = (skipped | has_looked).groupby([rows[name] for name in DEVICE]).transform("all")
-    is_unseen = ~has_looked.groupby(rows.host).transform("any")
-    is_unseen &= (rows.subject != "host") | skipped.groupby(rows.host).transform("all")
-    return skipped & is_idle & ((rows.unit != "") | is_unseen)
 
 
 def reading_symptoms(rows: pd.DataFrame, rated: pd.DataFrame) -> Iterator[Symptom]:
@@ -109,5 +100,7 @@ def _first_of_each(rows: pd.DataFrame, *also_by: str) -> list[dict[str, Any]]:
 
 def _symptom(row: Readings, kind: str, verdict: str, evidence: str, signature: str = "") -> Symptom:
     why = cause(kind if kind in (*STATUSES, "invalid", "suspect") else "unavailable")
+    if kind == "unavailable" and pd.notna(row["action"]):  # the host knows the obstacle
+        why = why._replace(name=row["cause"] if pd.notna(row["cause"]) else None, action=row["action"])
     evidence = f"{row['family']} {row['case_name']}{evidence}"
     return Symptom(row, kind, verdict, why, evidence, cases=row["cases"], signature=signature)

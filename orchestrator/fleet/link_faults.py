@@ -1,11 +1,12 @@
 """What the outcome of work between hosts says of their set-up, and the cure."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from orchestrator.fleet.hosts import Host, Rail
 from orchestrator.results.outcome import Outcome
+from orchestrator.words import some_of
 from tasks.spec import Fault
 
 _NO_CONNECTION = re.compile(r"(?i)connect|unreachable|no route|timed out|by peer|broken pipe|remote process")
@@ -62,6 +63,27 @@ def _set_up_fault(outcome: Outcome) -> Fault | None:
         if re.search(pattern, outcome.message or ""):
             return Fault(f"{words}. Evidence: {outcome.message}", part="network", action="fix-config", cause=cause)
     return None
+
+
+def of_failed_group(story: str, troubles: Mapping[str, Outcome], is_fleets: bool) -> dict[str, Outcome]:
+    """`troubles` has each host's worst. A host fails if it stands out by stating a cause, if the data came back
+    changed, or with most of the fleet, which drains nobody. Of any other, nothing is known."""
+    worst = worst_trouble(troubles.values())
+    fault = worst.fault or Fault(f"{story}: {worst.message}", part="network", cause="failing-group")
+    stating = {host: trouble for host, trouble in troubles.items() if trouble.fault and trouble.status == "error"}
+    owners = stating if len(stating) < len(troubles) else {}
+    if worst.status == "wrong" or (is_fleets and not owners):
+        failed = Outcome("wrong" if worst.status == "wrong" else "error", fault.message, fault=fault)
+        return dict.fromkeys(troubles, failed)
+    if owners:
+        waited = Outcome("unavailable", f"{some_of(sorted(owners))} could not take part")
+        return dict.fromkeys(troubles, waited) | owners
+    return dict.fromkeys(troubles, Outcome("unavailable", fault.message.replace("Evidence: ", ""), fault=fault))
+
+
+def worst_trouble(outcomes: Iterable[Outcome]) -> Outcome:
+    order = ("wrong", "error", "timeout", "unavailable", "skipped", "ok")
+    return min(outcomes, key=lambda outcome: (order.index(outcome.status), not outcome.fault))
 
 
 def port_down(rail: Rail) -> Outcome:

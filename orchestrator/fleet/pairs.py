@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from orchestrator.audit.stories import is_of_fleet
 from orchestrator.fleet import halving, link_faults, pairing
 from orchestrator.fleet.halving import Group
 from orchestrator.fleet.meetings import Meeting, Rank, absentees, hold, rate_of
 from orchestrator.fleet.pairing import Lane, Trial
 from orchestrator.fleet.schedule import Scheduler
 from orchestrator.fleet.work import Assignment, select
+from orchestrator.groups import grouped
 from orchestrator.plan.host_lists import matches_any
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.results.dataset import Dataset, Row
@@ -148,13 +150,14 @@ class BetweenHosts:
         case, noise = _case(members[whole[0]]), _noise(members[whole[0]])
         stages = ([self._reached[family, host, layout] for host in whole] for layout in BETWEEN_HOSTS)
         usual = min(filter(None, map(statistics.median, stages)), default=0)
-        least, rates, troubles = usual * math.exp(-4 * noise), dict[Group, float | None](), dict[Group, Outcome]()
+        least, rates = usual * math.exp(-4 * noise), dict[Group, float | None]()
+        troubles: dict[Group, dict[str, Outcome]] = {}  # each host's worst
 
         def on_end(group: Group, ended: Mapping[Lane, list[Rank]]) -> None:
             ranks, away = ended[""], absentees(ended[""])
-            telling = (r.outcome for r in ranks if r.outcome.status != "ok" and (not away or r.host.name in away))
-            if trouble := min(telling, key=lambda o: ("wrong", "error", o.status).index(o.status), default=None):
-                troubles[group] = trouble
+            telling = grouped((r for r in ranks if not away or r.host.name in away), lambda rank: rank.host.name)
+            if any(rank.outcome.status != "ok" for rank in ranks):
+                troubles[group] = {h: link_faults.worst_trouble(r.outcome for r in own) for h, own in telling.items()}
             if not away:
                 rates[group] = rate_of(ranks)
             if group == whole and rates.get(group):
@@ -170,15 +173,16 @@ class BetweenHosts:
 
         verdicts = dict.fromkeys(whole, Outcome("ok"))
         if whole not in rates:
-            verdicts = dict.fromkeys(whole, Outcome("unavailable", f"a host stayed away: {troubles[whole].message}"))
-        for group, story in halving.culprits(rates, least).items():
+            why = link_faults.worst_trouble(troubles[whole].values()).message
+            verdicts = dict.fromkeys(whole, Outcome("unavailable", f"a host stayed away: {why}"))
+        culprits = halving.culprits(rates, least)
+        is_fleets = is_of_fleet(sum(len(group) for group in culprits if group in troubles), len(whole))
+        for group, story in culprits.items():
             story += f", where pairs reach {rate(usual)} GB/s" * bool(usual)
-            if trouble := troubles.get(group):
-                fault = trouble.fault or Fault(f"{story}: {trouble.message}", part="network", cause="failing-group")
-                outcome = Outcome("wrong" if trouble.status == "wrong" else "error", fault.message, fault=fault)
+            if group in troubles:
+                verdicts |= link_faults.of_failed_group(story, troubles[group], is_fleets)
             else:
-                outcome = Outcome.of_fault(Fault(story, "warn", "network", cause="slow-group"))
-            verdicts |= dict.fromkeys(group, outcome)
+                verdicts |= dict.fromkeys(group, Outcome.of_fault(Fault(story, "warn", "network", cause="slow-group")))
         tried = [{"first": g[0], "last": g[-1], "hosts": len(g), "gb_per_s": its} for g, its in rates.items()]
         for host, outcome in verdicts.items():
             own = [entry for entry, group in zip(tried, rates, strict=True) if host in group]

@@ -28,6 +28,15 @@ def is_stated(rows: "pd.DataFrame") -> "pd.Series":
     return (rows.status.isin(["wrong", "error", "timeout"]) & is_named) | (rows.severity == "warn")
 
 
+def shows_nothing(rows: "pd.DataFrame") -> "pd.Series":
+    """The skipped rows of a device that has no others. A check stands for it only where no rate was asked of it."""
+    skipped, has_looked = rows.status == "skipped", (rows.status == "ok") & (rows.unit == "") & rows.value.isna()
+    is_idle = (skipped | has_looked).groupby([rows.host, rows.device_id]).transform("all")
+    is_unseen = ~has_looked.groupby(rows.host).transform("any")
+    is_unseen &= (rows.subject != "host") | skipped.groupby(rows.host).transform("all")
+    return skipped & is_idle & ((rows.unit != "") | is_unseen)
+
+
 def skipped_sources(rows: "pd.DataFrame") -> Iterator[tuple[str, str, str, str]]:
     """Host, family, case and reason of each check that could not look."""
     is_check = ~rows.family.isin(rows.family[rows.unit != ""].unique())

@@ -22,6 +22,7 @@ from orchestrator.plan.expect import Expected
 from orchestrator.plan.families import HEALTH
 from orchestrator.results.decisions import Decisions, load_decisions
 from orchestrator.results.frames import grouped, headline_rates, records
+from orchestrator.results.imports.store import is_import
 from orchestrator.results.runs import Catalog, Run
 from orchestrator.results.texts import filled
 from orchestrator.status import proof
@@ -66,6 +67,7 @@ class RunRecord:
     damaged: dict[str, str]
     to_beat: dict[str, float]  # by measurement, from this run and those before
     untold_terms: dict[str, list[str]]
+    tried_frameworks: bool  # it would have told of a card that they cannot drive
 
 
 _RECORD, _SIGHTING, _TEXT = TypeAdapter(RunRecord), TypeAdapter(Sighting), TypeAdapter(str)
@@ -234,4 +236,5 @@ def _record(key: str, reviewed: review.Review, catalog: Catalog, to_beat: Mappin
     damaged = {path: cause for path, cause in reviewed.audit.damaged_files.items() if path not in catalog.damaged}
     run, limits = reviewed.run, ({**to_beat, **proof.rates_to_beat(measured)}, proof.untold_terms(reviewed.evidence))
     at, has_rates = run.summary.started_at, len(measured) > 0
-    return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, damaged, *limits)
+    is_ours = has_rates and not is_import(run)
+    return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, damaged, *limits, is_ours)

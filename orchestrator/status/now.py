@@ -19,6 +19,7 @@ from orchestrator.results.frames import grouped
 from orchestrator.results.runs import open_catalog
 from orchestrator.results.schema import INVENTORY_FAMILY
 from orchestrator.status.checkpoint import hosts_today
+from orchestrator.status.proof import is_passing_obstacle
 from orchestrator.status.standing import Card, Host, Standing
 from orchestrator.words import age, some_of
 
@@ -110,7 +111,7 @@ def fleet_status(
 def _device(host: str, card: Card, now: datetime, max_age: timedelta) -> DeviceStatus:
     # That a case once could not run is no news for ever, if other work has run since.
     is_fresh = card.seen_at is not None and now - card.seen_at <= max_age
-    findings = [f for f in card.findings if not (is_fresh and f.verdict == "untested" and now - f.seen_at > max_age)]
+    findings = [f for f in card.findings if not (is_fresh and is_passing_obstacle(f) and now - f.seen_at > max_age)]
     if not (is_fresh or card.has_left or card.is_missing() or (card.seen_at is None and findings)):
         last = f"its latest evidence is {age(now - card.seen_at)} old" if card.seen_at else "it has never been seen"
         message, at = (

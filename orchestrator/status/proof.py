@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from orchestrator.acks import WORSE_BY
-from orchestrator.audit.findings import CaseKey, Readings
+from orchestrator.audit.findings import CaseKey, Finding, Readings
 from orchestrator.audit.rule import FAIL
 from orchestrator.audit.verdicts import Evidence
 from orchestrator.health.shortfalls import SHORTFALLS
@@ -44,6 +44,12 @@ def untold_terms(evidence: Evidence) -> dict[str, list[str]]:
         if term.verdict == "untested" and term.key in SHORTFALLS:
             untold[term.host].append(SHORTFALLS[term.key][0])
     return untold
+
+
+def is_passing_obstacle(finding: Finding) -> bool:
+    """Whether work was only kept from starting, by what may go away by itself. A hang, or a set-up, needs a new try."""
+    needs_work = finding.kind in ("error", "timeout") or (finding.kind == "unavailable" and finding.action != "retest")
+    return finding.verdict == "untested" and not needs_work
 
 
 def _subject(row: Readings) -> str:

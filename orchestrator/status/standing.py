@@ -10,6 +10,7 @@ from orchestrator.results.decisions import Acceptance
 from orchestrator.results.frames import grouped
 from orchestrator.results.schema import INVENTORY_FAMILY
 from orchestrator.status.journal import Rate, RunRecord, Sighting, has_gone
+from orchestrator.status.proof import is_passing_obstacle
 from orchestrator.words import follows_card
 
 _OF_PRESENCE = ("missing", "unavailable", "error", "timeout")  # for these, any sign of life is enough
@@ -192,7 +193,7 @@ def _after(
         is_untested = finding.verdict == "untested"
         failures = [f for f in new if f.verdict == "fail" and (is_untested or _is_like(f, finding))]
         ended = passed.union(*(f.raised_by for f in failures))
-        pending = finding.raised_by - (ended | blocked if is_untested else ended - blocked)
+        pending = finding.raised_by - (ended | blocked if is_passing_obstacle(finding) else ended - blocked)
         # Any case that a sensor spoke in would show the same again.
         is_told_anew = finding.kind == "sensor" and pending != finding.raised_by
         if not pending or is_told_anew or (passed and _takes_stock(record, host, finding)):
@@ -211,6 +212,8 @@ def _takes_stock(record: RunRecord, host: str, finding: Finding) -> bool:
     """Whether the run would have raised this finding of the inventory again."""
     if finding.kind == "expect":
         return host in record.untold_terms and finding.cause not in record.untold_terms[host]
+    if finding.family == INVENTORY_FAMILY and (finding.kind, finding.action) == ("unavailable", "fix-config"):
+        return record.tried_frameworks
     return finding.family == INVENTORY_FAMILY and (record.has_rates or finding.kind in _OF_PRESENCE)
 
 

@@ -12,10 +12,12 @@ from orchestrator.results.dataset import Dataset
 from orchestrator.results.runs import open_catalog
 from orchestrator.status.journal import run_records
 from orchestrator.status.now import fleet_status
+from tests.audit.fleets import fleet as fleet_of
 from tests.audit.fleets import rail, store
 from tests.status.nights import Fleet
 
 CARD, NO_RATE = "GPU-gpu001-0", {"value": float("nan")}
+IMPORTED = {"tags": '{"source": "import"}'}
 PORT_DOWN = {"status": "wrong", "subject": "host", "part": "mlx5_4", "cause": "port-down", "message": "it is down"}
 
 
@@ -138,3 +140,28 @@ def test_a_port_is_cleared_by_its_own_pass_alone(tmp_path):
     assert night(2, (0, 1, 47, "mlx5_1"), (2, 3, 47, "mlx5_1")) == (["gpu-0"], [])
     assert night(3, (0, 8, 30), *good) == (["gpu-0"], [])  # this run alone cannot tell which end is slow
     assert night(4, (0, 4, 47), *good) == ([], ["gpu-0"])
+
+
+def test_a_card_that_torch_cannot_drive_waits_for_a_run(tmp_path):
+    fleet = Fleet(tmp_path, hosts=2, per_host=1)
+    barred = {"family": "inventory", "case_name": "device", "status": "unavailable", "unit": None}
+    fleet.store(["gpu001"], lambda card: NO_RATE | barred | {"action": "fix-config", "cause": "software"})
+    fleet.day = 9
+    fleet.check()
+    fleet.store(["gpu001"], lambda card: {"family": "other", "case_name": "a", "value": 1.0, "unit": "GB/s"} | IMPORTED)
+    assert fleet.troubles() == {"gpu001": "untested"}
+    assert [(f.cause, f.action) for f in fleet.status().devices[0].findings] == [("software", "fix-config")]
+    fleet.run(["gpu001"])
+    assert fleet.troubles() == {}
+
+
+def test_a_hang_between_two_hosts_never_becomes_a_pass_by_waiting(tmp_path):
+    def night(rows):
+        store(tmp_path, rows)
+        status = fleet_status(Dataset(str(tmp_path)), now=rows[0]["measured_at"])
+        return {host.verdict for host in status.hosts}, status.hosts_to_drain()
+
+    assert night(rail(0, 1, float("nan"), run=1, status="timeout")) == ({"untested"}, [])
+    store(tmp_path, rail(0, 1, float("nan"), run=2, status="unavailable"))
+    assert night(fleet_of([790, 790], per_host=1, run=20)) == ({"untested"}, [])
+    assert night(rail(0, 1, 47.0, run=21)) == ({"pass"}, [])

@@ -53,7 +53,7 @@ def import_files(
     if sources and sources[-1].time > datetime.now(UTC) + CLOCKS_DIFFER_BY:
         raise UsageError(f"{sources[-1].path} is dated {sources[-1].time:%F}, in the future: give the true --time")
     catalog = open_catalog(dataset)
-    measured = [run for run in catalog.runs if not _is_import(run)]
+    measured = [run for run in catalog.runs if not is_import(run)]
     latest, known, stored = measured[-1] if measured else None, KnownCards(catalog, measured), _stored(catalog, sources)
 
     imported, rows = [], list[Row]()
@@ -87,14 +87,14 @@ def _given_time(time: str | datetime | None) -> datetime | None:
         raise UsageError(f"--time is `now`, or such as 2025-03-31T22:15:00Z, not {time!r:.60}") from None
 
 
-def _is_import(run: Run) -> bool:
+def is_import(run: Run) -> bool:
     return TAG in (run.summary.tags or {}).items()
 
 
 def _stored(catalog: Catalog, sources: Sequence[Source]) -> dict[tuple[str, str], str]:
     """The run that holds each digest and host, of the imports that these files could repeat."""
     hosts = {host for source in sources for host in source.hosts}
-    runs = [run for run in catalog.runs if _is_import(run) and not hosts.isdisjoint(run.hosts.values())]
+    runs = [run for run in catalog.runs if is_import(run) and not hosts.isdisjoint(run.hosts.values())]
     if not runs:
         return {}
     columns = ("run_id", "host", "details")

@@ -1,0 +1,58 @@
+"""Work between hosts that does not end: who is drained, through the real rounds and audit."""
+
+import pytest
+
+from benchmarks.fabric import audited, simulate
+from orchestrator.results.outcome import Outcome
+from tests.fleet.test_pairing import ALL, fleet, healthy
+
+MEMLOCK = Outcome("error", "NCCL error: Call to ibv_reg_mr failed with error Cannot allocate memory")
+HANG = Outcome("timeout", "it did not end")
+CRASH = Outcome("error", "NCCL error: unhandled system error")
+
+
+def meeting(count, among, outcome, parts=ALL):
+    """The audit, where each meeting that has all the hosts `among` ends in `outcome`."""
+    rows, _ = simulate(fleet(count), lambda ends: outcome if among <= dict(ends).keys() else healthy(ends), parts)
+    return audited(rows)
+
+
+def verdicts(audit):
+    return {host.host: host.verdict for host in audit.hosts if host.verdict != "pass"}
+
+
+@pytest.mark.parametrize(
+    ("count", "parts", "partner", "others"),
+    [
+        (4, ALL, MEMLOCK, {}),
+        (3, "pairs", HANG, {}),
+        (2, ALL, HANG, {"h0": "untested"}),
+        (3, "fleet", HANG, {"h0": "untested", "h2": "untested"}),
+    ],
+)
+def test_a_set_up_error_drains_its_own_host_alone(count, parts, partner, others):
+    def outcome_of(ends):
+        hosts = dict(ends)
+        return {host: MEMLOCK if host == "h1" else partner for host in hosts} if "h1" in hosts else healthy(ends)
+
+    audit = audited(simulate(fleet(count), outcome_of, parts)[0])
+    assert verdicts(audit) == {"h1": "fail"} | others and audit.hosts_to_drain() == ["h1"]
+    assert [(f.cause, f.action) for f in audit.hosts[0].findings] == [("memlock", "fix-config")]
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(2, HANG), (2, CRASH), (2, MEMLOCK), (4, HANG)])
+def test_ends_that_cannot_be_told_apart_are_untested(count, outcome):
+    audit = meeting(count, {"h0", "h1"}, outcome, "rails,pairs")
+    assert verdicts(audit) == {"h0": "untested", "h1": "untested"}
+    assert (audit.exit_status(), audit.hosts_to_drain(strict=True)) == (3, [])
+    assert {f.action for host in audit.hosts for f in host.findings} == {"retest"}
+
+
+def test_a_link_that_changes_the_data_is_unfit_whichever_end_does_it():
+    assert meeting(2, {"h0", "h1"}, Outcome("wrong", "3 elements differ")).hosts_to_drain() == ["h0", "h1"]
+
+
+def test_a_group_that_hangs_is_untested_unless_it_is_most_of_the_fleet():
+    half, whole = (meeting(8, among, HANG, "fleet") for among in ({"h0", "h3"}, {"h0", "h7"}))
+    assert verdicts(half) == {f"h{n}": "untested" for n in range(4)} and not half.hosts_to_drain()
+    assert (whole.exit_status(), whole.hosts_to_drain(), len(whole.fleet)) == (1, [], 1)
