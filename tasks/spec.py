@@ -41,6 +41,7 @@ class Fault:
     action: Action = "inspect"
     cause: str | None = None  # a short name that stays the same from run to run, such as xid-79
     device_id: str | None = None  # where a check of a host blames one of its devices
+    short_by: float | None = None  # the share that lacks of a number; if it grows, an acknowledgement ends
 
     def __post_init__(self) -> None:
         for name, known in (("verdict", ("fail", "warn")), ("action", get_args(Action))):
@@ -51,6 +52,8 @@ class Fault:
                 object.__setattr__(self, name, text.encode(errors="backslashreplace").decode())
             elif text is not None or name == "message":
                 raise ValueError(f"{name} is text, not {text!r:.60}")
+        if self.short_by is not None and not (isinstance(self.short_by, int | float) and 0 <= self.short_by <= 1):
+            raise ValueError(f"short_by is a share from 0 to 1, not {self.short_by!r:.60}")
 
 
 @dataclass(frozen=True)

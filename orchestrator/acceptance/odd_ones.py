@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from orchestrator.acceptance.stock import Remark, Stock, shown
+import pandas as pd
+
+from orchestrator.acceptance.rails import rails_down, rails_of
+from orchestrator.acceptance.stock import Remark, shown, take_stock
 from orchestrator.plan.expect import Expected, expected_of
 from orchestrator.results.frames import grouped
 from orchestrator.words import count
@@ -22,8 +25,10 @@ _ODDITIES: dict[str, tuple[str, str, Action]] = {
 }
 
 
-def odd_ones(stocks: Sequence[Stock], expect: Sequence[Expected]) -> Iterator[Remark]:
+def odd_ones(rows: pd.DataFrame, expect: Sequence[Expected]) -> Iterator[Remark]:
     """What the operator has declared is neither odd nor the usual."""
+    yield from rails_down(rails_of(rows, expect))
+    stocks = take_stock(rows)
     declared = {s.host: entry.declared() if (entry := expected_of(s.host, expect)) else {} for s in stocks}
     devices: list[dict[str, Any]] = [
         device | {"ports": s.ports} for s in stocks for device in s.devices if not device["on_cpu"]

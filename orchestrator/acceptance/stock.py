@@ -51,6 +51,7 @@ class Remark:
     host: str
     kind: str
     fault: Fault
+    case: tuple[str, str] | None = None  # the family and case that must pass to clear it, if not the inventory
 
 
 def take_stock(rows: pd.DataFrame) -> list[Stock]:

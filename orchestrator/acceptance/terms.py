@@ -13,7 +13,7 @@ from orchestrator.acceptance.stock import Remark, Stock, shown
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import UNKNOWN_MODEL
 from orchestrator.health.rule import Rule
-from orchestrator.health.shortfalls import SHORTFALLS
+from orchestrator.health.shortfalls import SHORTFALLS, short_by
 from orchestrator.plan.expect import Expected, expected_of, names_of
 from orchestrator.plan.host_lists import expand, is_glob, matches_any
 from orchestrator.results.frames import grouped, records
@@ -141,6 +141,7 @@ def _term(host: str, key: str, wanted: Any, found: dict[str | None, Any]) -> Ter
         if not _meets(key, value, wanted)
     }
     rule = Rule(cause, "fail", action, what)
-    remarks = (Remark(host, "expect", replace(rule.fault(text), device_id=who)) for who, text in messages.items())
+    faults = {who: rule.fault(text, short_by=short_by(known[who], wanted)) for who, text in messages.items()}
+    remarks = (Remark(host, "expect", replace(fault, device_id=who)) for who, fault in faults.items())
     verdict = "fail" if messages else "pass" if known and len(known) == len(found) else "untested"
     return Term(host, key, shown(wanted), ", ".join(map(shown, sorted(set(known.values())))), verdict, tuple(remarks))

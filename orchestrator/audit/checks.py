@@ -34,7 +34,8 @@ def stated_symptoms(rows: pd.DataFrame, short_hosts: Collection[str]) -> Iterato
 def remark_symptoms(remarks: Iterable[Remark]) -> Iterator[Symptom]:
     for remark in remarks:
         subject = "device" if remark.fault.device_id else "host"
-        row = {"host": remark.host, "family": INVENTORY_FAMILY, "case_name": remark.kind, "subject": subject}
+        family, case_name = remark.case or (INVENTORY_FAMILY, remark.kind)
+        row = {"host": remark.host, "family": family, "case_name": case_name, "subject": subject}
         yield _symptom(row | vars(remark.fault), remark.kind, remark.fault.verdict)
 
 
@@ -45,4 +46,5 @@ def _symptom(row: Readings, kind: str, verdict: str) -> Symptom:
     evidence = evidence or f"{row['family']} {row['case_name']}"
     why = Cause(row["cause"] or None, row["action"], what.rstrip(". ") or "a failed check", "", evidence)
     signature = row["host"] if row["action"] == "replace" else ""  # no set-up breaks a card
-    return Symptom(row, kind, verdict, why, part=None if is_own else row["part"] or None, signature=signature)
+    part, shortfall = None if is_own else row["part"] or None, row["short_by"] if pd.notna(row["short_by"]) else None
+    return Symptom(row, kind, verdict, why, part=part, shortfall=shortfall, signature=signature)

@@ -22,6 +22,7 @@ def with_incidents(placed: Sequence[Symptom]) -> list[Symptom]:
             return s
         fault = explained(fault) if fault.kind not in STOPS else fault  # it may be an echo itself
         verdict = min(s.verdict, fault.verdict, key=VERDICTS.index)
+        s = s if s.cause.cure else replace(s, shortfall=fault.shortfall)  # an echo does not outrank its fault
         return replace(s, cause=fault.cause, part=fault.part, signature=fault.signature, verdict=verdict)
 
     # Of equals the first leads its finding: the case that was struck, and otherwise the fault.

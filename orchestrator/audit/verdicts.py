@@ -93,7 +93,7 @@ def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
     agreed = evidence.terms()
     counts = {term.host: term for term in agreed if term.key == "devices" and term.found}
     absences = list(presence.absences(present, seen, scope, limits.expect_equal_hosts, counts))
-    remarks = [*(remark for term in agreed for remark in term.remarks), *odd_ones(take_stock(rows), evidence.expect)]
+    remarks = [*(remark for term in agreed for remark in term.remarks), *odd_ones(rows, evidence.expect)]
     symptoms = [
         *faults.status_symptoms(rows),
         *checks.stated_symptoms(rows, [host for host, term in counts.items() if term.lacking]),

@@ -76,14 +76,27 @@ def _as_checked(
     now = known(device, finding, "")
     answering = {found.device.device_id for found in examined.devices if found.is_identified}
     lost = {found.device.device_id: name_of(found) for found in examined.devices if not found.is_identified}
+    if now.cause == "missing":  # the audit gives each such card a place of its own, where a check can only count them
+        gone = _cards_gone(acks, now.host, answering)
+        if len(gone) >= round((now.shortfall or 1) * examined.expected_devices):
+            yield from (now.model_copy(update={"verdict": before.verdict}) for before in gone)
     for before in (before for ack in acks for before in ack.findings if before.host == now.host):
         is_its = (before.device_id, before.part) == (now.device_id, now.part)
         if before.device_id not in answering:
-            is_its |= before.kind == now.cause == "missing"  # the audit gives such a card a place of its own
             is_its |= (before.device_id, before.part) == (f"{now.host}:host", now.part)  # it has no accelerator
             is_its |= now.device_id in lost and before.part == (now.part or lost[now.device_id])
         if is_its and (before.cause or before.kind) == (now.cause or now.kind):
-            yield now.model_copy(update={"verdict": before.verdict})
+            yield now.model_copy(update={"verdict": before.verdict, "shortfall": before.shortfall})
+
+
+def _cards_gone(acks: Sequence["Ack"], host: str, answering: set[str]) -> list["Known"]:
+    """Each once. Those that never had an id cannot be matched between acknowledgements, so the most in one count."""
+    named, nameless = dict[str, "Known"](), list["Known"]()
+    for ack in acks:
+        own = [k for k in ack.findings if (k.host, k.kind, k.cause) == (host, "missing", None) and k.verdict != "warn"]
+        named |= {k.device_id: k for k in own if not k.part and k.device_id not in answering}
+        nameless = max(nameless, [k for k in own if k.part], key=len)
+    return [*named.values(), *nameless]
 
 
 def _key(device: DeviceVerdict, finding: Finding) -> str:

@@ -35,6 +35,7 @@ class Examination:
     counters: Counters
     notes: list[str]
     withheld: int  # devices that were left out on purpose
+    expected_devices: int = 0  # by `expect`
 
 
 def examine(
@@ -73,7 +74,8 @@ def examine(
         notes.append(f"{kernel_log} is empty: `dmesg` may need root to write one.")
     if plan and plan.expect and not expected:
         notes.append(f"No entry of `expect` names {host}, so nothing was expected of it.")
-    return Examination(host, devices, results, facts.counters(), notes, len(facts.devices) - len(devices))
+    withheld, wanted = len(facts.devices) - len(devices), expected.devices if expected else None
+    return Examination(host, devices, results, facts.counters(), notes, withheld, wanted or 0)
 
 
 def _refuse_bad_paths(root: Path, kernel_log: Path | None) -> None:

@@ -77,7 +77,8 @@ def judge_host(
     if expected and declared.keys() - {"at_least"}:
         results += _expect_results(facts, expected)
     rates = [port.gbit_per_s for port in rails.fabric_ports(facts)]
-    columns = {"active_ports": len(rates), "port_gbit_per_s": min(rates, default=None)}
+    columns: dict[str, Any] = {"active_ports": len(rates), "port_gbit_per_s": min(rates, default=None)}
+    columns |= rails.rail_columns(facts, declared.get("ports"))
     details = {"ports": columns} if expectations.is_read("ports", facts) else {}
     return _with_one_cause_a_part([replace(result, details=details.get(result.name, {})) for result in results])
 

@@ -12,7 +12,7 @@ from orchestrator.health.facts import HostFacts
 from orchestrator.health.pcie import GENERATIONS
 from orchestrator.health.rails import fabric_ports
 from orchestrator.health.rule import Rule
-from orchestrator.health.shortfalls import SHORTFALLS
+from orchestrator.health.shortfalls import SHORTFALLS, short_by
 from tasks.spec import GIB, Fault
 
 if TYPE_CHECKING:  # pydantic is slow to import, and a check with no config needs none
@@ -57,7 +57,7 @@ def shortfalls(readings: dict[str, Any], expected: "Expected", part: str | None 
             if not any(fnmatchcase(value.lower(), glob.lower()) for glob in spellings):
                 yield _fault(key, f"{key} is {value}, and {wanted} is expected", part)
         elif value < wanted * (_SAME_POWER if key == "power_limit_w" else 1):
-            yield _fault(key, f"{key} is {value:.4g}, and {wanted:g} is expected", part)
+            yield _fault(key, f"{key} is {value:.4g}, and {wanted:g} is expected", part, short_by(value, wanted))
 
 
 def host_shortfalls(facts: HostFacts, expected: "Expected") -> Iterator[Fault]:
@@ -82,6 +82,6 @@ def is_read(source: str, facts: HostFacts) -> bool:
     return source not in facts.unread and source not in facts.hung
 
 
-def _fault(key: str, evidence: str, part: str | None) -> Fault:
+def _fault(key: str, evidence: str, part: str | None, share: float | None = None) -> Fault:
     cause, action, what = SHORTFALLS[key]
-    return Rule(cause, "fail", action, what).fault(evidence, part)
+    return Rule(cause, "fail", action, what).fault(evidence, part, share)

@@ -26,9 +26,9 @@ class Rule:
     what: str
     cure: str | None = None  # where the action's own words say too little
 
-    def fault(self, evidence: str, part: str | None = None) -> Fault:
+    def fault(self, evidence: str, part: str | None = None, short_by: float | None = None) -> Fault:
         message = f"{self.what}; {self.cure or CURES[self.action]}. Evidence: {evidence.rstrip('.')}."
-        return Fault(message, self.verdict, part, self.action, self.cause)
+        return Fault(message, self.verdict, part, self.action, self.cause, short_by=short_by)
 
 
 Sign = tuple[Rule, str]  # a rule that applies, and its evidence

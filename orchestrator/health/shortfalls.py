@@ -15,3 +15,8 @@ SHORTFALLS: dict[str, tuple[str, Action, str]] = {  # cause, action and words
     "port_gbit_per_s": ("port-rate", "inspect", "its link is slower than expected"),
     "mounts": ("mount-absent", "fix-config", "it is not mounted"),
 }
+
+
+def short_by(found: float | str, wanted: float | str) -> float | None:
+    """The share that lacks. A text has none."""
+    return None if isinstance(found, str) or isinstance(wanted, str) else min(1 - found / wanted, 1)

@@ -132,7 +132,8 @@ class Checked:
 
 
 def _fault_columns(fault: Fault) -> dict[str, Any]:
-    return {"severity": fault.verdict, "part": fault.part, "action": fault.action, "cause": fault.cause}
+    own = {name: getattr(fault, name) for name in ("part", "action", "cause", "short_by")}
+    return {"severity": fault.verdict, **own}
 
 
 def _storable(details: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,9 +34,12 @@ FILE_SCHEMA = pa.schema(
         "part": _TEXT,
         "action": _TEXT,
         "cause": _TEXT,
+        "short_by": _REAL,
         "during_run": _FLAG,
         "active_ports": _WHOLE,
         "port_gbit_per_s": _REAL,
+        "rails": _WHOLE,
+        "rails_down": _TEXT,
         # The subject
         "subject": _TEXT,
         "port": _TEXT,

@@ -15,6 +15,7 @@ import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import review
+from orchestrator.acceptance.rails import Rails, rails_of
 from orchestrator.audit.findings import CaseKey, DeviceVerdict
 from orchestrator.errors import UsageError
 from orchestrator.hardware.found import UNKNOWN_MODEL
@@ -31,7 +32,7 @@ _CHECK_COLUMNS = (
     *("run_id", "host", "device_id", "withheld_devices", "case_name"),
     *("status", "severity", "part", "action", "cause", "message", "value"),
     *("accelerator", "device_index", "device_memory_bytes", "driver_version", "firmware_version", "power_limit_w"),
-    *("pcie_generation", "pcie_width", "active_ports", "port_gbit_per_s"),
+    *("pcie_generation", "pcie_width", "active_ports", "port_gbit_per_s", "rails", "rails_down"),
 )
 
 
@@ -68,6 +69,7 @@ class RunRecord:
     to_beat: dict[str, float]  # by measurement, from this run and those before
     untold_terms: dict[str, list[str]]
     tried_frameworks: bool  # it would have told of a card that they cannot drive
+    rails: dict[str, Rails]  # by host, where they were read
 
 
 _RECORD, _SIGHTING, _TEXT = TypeAdapter(RunRecord), TypeAdapter(Sighting), TypeAdapter(str)
@@ -237,4 +239,5 @@ def _record(key: str, reviewed: review.Review, catalog: Catalog, to_beat: Mappin
     run, limits = reviewed.run, ({**to_beat, **proof.rates_to_beat(measured)}, proof.untold_terms(reviewed.evidence))
     at, has_rates = run.summary.started_at, len(measured) > 0
     is_ours = has_rates and not is_import(run)
-    return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, damaged, *limits, is_ours)
+    more = *limits, is_ours, rails_of(rows, reviewed.evidence.expect)
+    return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, damaged, *more)

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from orchestrator.acceptance.rails import Rails, rails_down
+from orchestrator.acceptance.stock import Remark
 from orchestrator.audit.findings import CaseKey, DeviceKey, DeviceVerdict, Finding, drains
 from orchestrator.hardware.found import UNKNOWN_MODEL
+from orchestrator.health.rails import DEAD
 from orchestrator.results.decisions import Acceptance
 from orchestrator.results.frames import grouped
 from orchestrator.results.schema import INVENTORY_FAMILY
@@ -67,6 +70,7 @@ class Host:
     failures: Spells = Spells()
     has_warned: bool = False
     is_retired: bool = False
+    rails: Rails | None = None  # as they were last read
 
 
 @dataclass
@@ -81,8 +85,10 @@ def follow(fleet: Fleet, records: Iterable[RunRecord], acceptances: Sequence[Acc
     hosts, homes = fleet.hosts, fleet.homes
     for record in records:
         accepted = {device for each in acceptances for device in each.runs.get(record.run_id, ())}
+        is_rewired = False
         for name, sightings in grouped(record.sightings, lambda each: each.device.host).items():
             host = hosts.setdefault(name, Host())
+            before, host.rails = (host.rails, set(host.cards)), record.rails.get(name, host.rails)
             held = [each.device.device_id for each in sightings if not has_gone(each.device)]
             held = [device_id for device_id in held if follows_card(device_id)]
             for home, device_ids in grouped(held, lambda device_id: homes.get(device_id, "")).items():
@@ -91,8 +97,37 @@ def follow(fleet: Fleet, records: Iterable[RunRecord], acceptances: Sequence[Acc
             homes.update(dict.fromkeys(held, name))
             _update(host, sightings, record, accepted)
             host.failures = host.failures.after(f for card in host.cards.values() for f in card.findings)
+            is_rewired |= host.rails is not None and before != (host.rails, set(host.cards))
+            is_rewired |= any(_is_by_like_hosts(f) for each in sightings for f in each.device.findings)
+        if is_rewired:
+            _compare_rails(hosts, record)
         for name in (name for each in acceptances for name, last in each.retired.items() if last == record.run_id):
             hosts.setdefault(name, Host()).is_retired = True
+
+
+def _compare_rails(hosts: dict[str, Host], record: RunRecord) -> None:
+    """A check sees one host, and a run may see few. Only here do all like hosts meet, so this has the last word."""
+    in_service = {name: h.rails for name, h in hosts.items() if h.rails and h.cards and not h.is_retired}
+    remarks = grouped(rails_down(in_service), lambda remark: remark.host)
+    for name in (name for name, rails in in_service.items() if rails.down):
+        host, found = hosts[name], {remark.fault.part: _as_finding(remark) for remark in remarks.get(name, ())}
+        for card in (card for card in host.cards.values() if not card.has_left):
+            card.findings = [f for f in card.findings if f.part in found or not _is_by_like_hosts(f)]
+            known = {f.part for f in card.findings if f.verdict == "fail"}
+            card.findings += _after([], [f for f in found.values() if f.part not in known], frozenset(), record, name)
+            card.failures = card.failures.after(card.findings)
+        host.failures = host.failures.after(f for card in host.cards.values() for f in card.findings)
+
+
+def _is_by_like_hosts(finding: Finding) -> bool:
+    return (finding.kind, finding.cause) == ("odd", DEAD.cause)
+
+
+def _as_finding(remark: Remark) -> Finding:
+    fault, part = remark.fault, remark.fault.part or ""
+    assert remark.case
+    told = Finding(remark.kind, *remark.case, f"{part}: {fault.message}", fault.verdict, fault.cause, part=part)
+    return replace(told, action=fault.action, scope="host", raised_by=frozenset([remark.case]), of_host=True)
 
 
 def hosts_in_service(fleet: Fleet, acceptances: Sequence[Acceptance]) -> dict[str, Host]:
@@ -128,6 +163,10 @@ def _update(host: Host, sightings: Sequence[Sighting], record: RunRecord, accept
         passed = record.case_sets[each.passed]
         untried, card.ports = card.ports - each.ports, card.ports | each.ports  # one port does not pass for another
         waiting = [f for f in card.findings if any((f.part, case) in untried for case in f.raised_by & passed)]
+        # Nor does a rail that is still down, though a host that has booted since cannot tell that it ever was up.
+        failed = {f.part for f in each.device.findings if f.verdict == "fail"}
+        down = set(host.rails.down if host.rails else ()) - failed
+        waiting += [f for f in card.findings if f.verdict == "fail" and f.part in down and f not in waiting]
         open_to = [finding for finding in card.findings if finding not in waiting]
         card.findings = (
             _after(open_to, each.device.findings, passed - each.no_faster, record, each.device.host) + waiting
@@ -194,6 +233,8 @@ def _after(
         failures = [f for f in new if f.verdict == "fail" and (is_untested or _is_like(f, finding))]
         ended = passed.union(*(f.raised_by for f in failures))
         pending = finding.raised_by - (ended | blocked if is_passing_obstacle(finding) else ended - blocked)
+        if finding.family != INVENTORY_FAMILY:  # what the inventory showed of it goes with it
+            pending = frozenset(case for case in pending if case[0] != INVENTORY_FAMILY)
         # Any case that a sensor spoke in would show the same again.
         is_told_anew = finding.kind == "sensor" and pending != finding.raised_by
         if not pending or is_told_anew or (passed and _takes_stock(record, host, finding)):

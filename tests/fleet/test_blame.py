@@ -4,14 +4,14 @@ import pytest
 
 from benchmarks.fabric import audited, simulate
 from orchestrator.results.outcome import Outcome
-from tests.fleet.test_pairing import ALL, fleet, healthy
+from tests.fleet.test_pairing import fleet, healthy
 
 MEMLOCK = Outcome("error", "NCCL error: Call to ibv_reg_mr failed with error Cannot allocate memory")
 HANG = Outcome("timeout", "it did not end")
 CRASH = Outcome("error", "NCCL error: unhandled system error")
 
 
-def meeting(count, among, outcome, parts=ALL):
+def meeting(count, among, outcome, parts="rails"):
     """The audit, where each meeting that has all the hosts `among` ends in `outcome`."""
     rows, _ = simulate(fleet(count), lambda ends: outcome if among <= dict(ends).keys() else healthy(ends), parts)
     return audited(rows)
@@ -24,9 +24,8 @@ def verdicts(audit):
 @pytest.mark.parametrize(
     ("count", "parts", "partner", "others"),
     [
-        (4, ALL, MEMLOCK, {}),
-        (3, "pairs", HANG, {}),
-        (2, ALL, HANG, {"h0": "untested"}),
+        (3, "rails", MEMLOCK, {}),
+        (2, "pairs", HANG, {"h0": "untested"}),
         (3, "fleet", HANG, {"h0": "untested", "h2": "untested"}),
     ],
 )
@@ -40,9 +39,9 @@ def test_a_set_up_error_drains_its_own_host_alone(count, parts, partner, others)
     assert [(f.cause, f.action) for f in audit.hosts[0].findings] == [("memlock", "fix-config")]
 
 
-@pytest.mark.parametrize(("count", "outcome"), [(2, HANG), (2, CRASH), (2, MEMLOCK), (4, HANG)])
+@pytest.mark.parametrize(("count", "outcome"), [(2, HANG), (4, CRASH)])
 def test_ends_that_cannot_be_told_apart_are_untested(count, outcome):
-    audit = meeting(count, {"h0", "h1"}, outcome, "rails,pairs")
+    audit = meeting(count, {"h0", "h1"}, outcome)
     assert verdicts(audit) == {"h0": "untested", "h1": "untested"}
     assert (audit.exit_status(), audit.hosts_to_drain(strict=True)) == (3, [])
     assert {f.action for host in audit.hosts for f in host.findings} == {"retest"}

@@ -28,6 +28,10 @@ def test_known_findings_drain_nothing_and_a_new_one_does(cli, tree, prolog):
     assert not re.search(r"\| +pandas$", done.stderr, re.MULTILINE)
     tree.write("dev/kmsg", XID.format(1, 119) + XID.format(2, 79))
     assert prolog("--config", "c.yaml", status=1).stdout.startswith("FAIL GPU 2: ")
+    tree.write("dev/kmsg", XID.format(1, 119))
+    with_gpus(cli, CARDS[:2])
+    (tree.root / "sys/bus/pci/devices" / CARDS[2]["address"]).unlink()
+    assert prolog("--config", "c.yaml", status=1).stdout.startswith("FAIL host: devices are missing")
 
 
 def test_a_finding_that_was_cleared_and_has_come_back_is_new_but_a_skipped_source_clears_nothing(cli, tree, prolog):

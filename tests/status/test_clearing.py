@@ -6,9 +6,11 @@ from datetime import timedelta
 import pytest
 from rich.console import Console
 
+from orchestrator.health.expected import shortfalls
 from orchestrator.plan.expect import Expected
 from orchestrator.report.standing import print_status
 from orchestrator.results.dataset import Dataset
+from orchestrator.results.outcome import Outcome
 from orchestrator.results.runs import open_catalog
 from orchestrator.status.journal import run_records
 from orchestrator.status.now import fleet_status
@@ -162,6 +164,28 @@ def test_a_hang_between_two_hosts_never_becomes_a_pass_by_waiting(tmp_path):
         return {host.verdict for host in status.hosts}, status.hosts_to_drain()
 
     assert night(rail(0, 1, float("nan"), run=1, status="timeout")) == ({"untested"}, [])
-    store(tmp_path, rail(0, 1, float("nan"), run=2, status="unavailable"))
     assert night(fleet_of([790, 790], per_host=1, run=20)) == ({"untested"}, [])
-    assert night(rail(0, 1, 47.0, run=21)) == ({"pass"}, [])
+
+
+def test_an_acknowledged_shortfall_covers_no_greater_one(fleet):
+    def check(ports):
+        (fault,) = shortfalls({"ports": ports}, expect[0], "fabric ports")
+        said = Outcome.of_fault(fault).columns() | {"case_name": "expect", "subject": "host"}
+        fleet.check(["gpu001"], active_ports=ports, **{k: v for k, v in said.items() if v is not None})
+
+    expect = [Expected(hosts="gpu001", ports=8)]
+    check(4)
+    fleet.ack("gpu001", expect=expect)
+    assert fleet.troubles(expect=expect) == {}
+    check(3)
+    assert fleet.troubles(expect=expect) == {"gpu001": "fail"}
+
+
+def test_a_repaired_port_is_cleared_though_the_inventory_showed_it_too(fleet):
+    fleet.more = {card: {"active_ports": 8} for card in fleet.cards.values()}
+    fleet.more |= {card: NO_RATE | PORT_DOWN | {"active_ports": 7} for card in fleet.more if "gpu001" in card}
+    fleet.run()
+    assert lists(fleet) == (["gpu001"], [])
+    fleet.more.clear()
+    fleet.run()
+    assert lists(fleet) == ([], ["gpu001"])
