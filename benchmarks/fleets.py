@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -101,6 +102,18 @@ def python(*arguments: object, checkout: Path = PROJECT) -> Cost:
     status, cpu_s, memory_mb = map(float, last.split())
     assert status in (0, 1), f"exit status {status}: {output[-2000:]}"
     return Cost(cpu_s, time.perf_counter() - began, memory_mb, output)
+
+
+def middle(costs: Iterable[Cost]) -> Cost:
+    """The call that took the median CPU time."""
+    ordered = sorted(costs, key=lambda cost: cost.cpu_s)
+    return ordered[len(ordered) // 2]
+
+
+def with_bytecode(*checkouts: Path | None) -> None:
+    """As an installed package has, whatever the environment says."""
+    for checkout in filter(None, checkouts):
+        python("-m", "compileall", "-q", "orchestrator", "tasks", checkout=checkout)
 
 
 def fleetmark(fleet: Fleet, *arguments: object, checkout: Path = PROJECT) -> Cost:

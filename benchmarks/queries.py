@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from fleets import Fleet, fleetmark, python
+from fleets import PROJECT, Fleet, fleetmark, python, with_bytecode
 
 PLAIN = """
 import duckdb, sys
@@ -42,7 +42,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         fleet = Fleet(Path(folder, "one"))
         fleet.add_run(0, range(1))
-        python("-m", "compileall", "-q", "orchestrator")
+        with_bytecode(PROJECT, given.release)
         ours, plain = fleetmark(fleet, "query", "select 1"), python("-c", PLAIN, fleet.dataset.root, "select 1")
         print(f"Start-up        {ours} | DuckDB {plain}")
 

@@ -3,13 +3,14 @@
 python benchmarks/year.py [--preset quick] [--days 365]
 
 The first `status` audits each run that it has not met. Twice a month, three cards run hot for a night.
+The last two times of each stage are medians of three calls.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from fleets import Fleet, fleetmark
+from fleets import PROJECT, Fleet, fleetmark, middle, with_bytecode
 
 HOSTS = range(64)
 
@@ -19,6 +20,7 @@ def main() -> None:
     parser.add_argument("--preset", default="quick", choices=["quick", "standard"])
     parser.add_argument("--days", type=int, default=365)
     given = parser.parse_args()
+    with_bytecode(PROJECT)
     with tempfile.TemporaryDirectory() as folder:
         fleet = Fleet(Path(folder, "results"), given.preset)
         status = ("status", "--max-age", f"{given.days + 1}d", "--format", "json")
@@ -31,9 +33,9 @@ def main() -> None:
             print(f"  status, first        {fleetmark(fleet, *status)}", flush=True)
             fleet.add_run(given.days - days[-1], HOSTS, with_faults=False)
             print(f"  status, one new run  {fleetmark(fleet, *status)}", flush=True)
-            fleetmark(fleet, "compact")
-            print(f"  status               {fleetmark(fleet, *status)}", flush=True)
-            print(f"  report --device      {fleetmark(fleet, *report)}", flush=True)
+            print(f"  compact again        {fleetmark(fleet, 'compact')}  {fleet.size()}", flush=True)
+            print(f"  status               {middle(fleetmark(fleet, *status) for _ in range(3))}", flush=True)
+            print(f"  report --device      {middle(fleetmark(fleet, *report) for _ in range(3))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from orchestrator.acks import with_acks
 from orchestrator.audit import measurements, references
 from orchestrator.audit.findings import Audit
 from orchestrator.audit.presence import Scope
-from orchestrator.audit.verdicts import Evidence, assess_alone, judge, with_more_history
+from orchestrator.audit.verdicts import Evidence, as_history, assess_alone, judge, with_history
 from orchestrator.compare.changes import Comparison, compare
 from orchestrator.errors import UsageError
 from orchestrator.plan.expect import Expected
@@ -24,10 +24,11 @@ from orchestrator.results.dataset import Dataset
 from orchestrator.results.decisions import Decisions, load_decisions
 from orchestrator.results.frames import as_frame, narrowed, standing_rows
 from orchestrator.results.history import earlier_runs
+from orchestrator.results.large import give_back
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.read import missing_rows
 from orchestrator.results.runs import Catalog, Run, open_catalog
-from orchestrator.results.subjects import has_rate
+from orchestrator.results.subjects import has_rate, with_cards
 from orchestrator.results.texts import kinds_of, plain, stacked
 from orchestrator.words import some_of
 
@@ -74,8 +75,10 @@ def review_of(
 
 def audit_run(dataset: Dataset, run_id: str) -> tuple[Audit, pd.DataFrame]:
     """The audit and the run's rows, in which a planned case that has no stored row is `unavailable`."""
-    review = review_run(dataset, run_id)
-    return replace(review.audit, measurements=plain(review.audit.measurements)), plain(review.evidence.rows)
+    catalog = open_catalog(dataset)
+    review = review_of(catalog, catalog.find(run_id), None, (), load_decisions(dataset))
+    rows = _standing(catalog, review.run, review.evidence.expect, review.evidence.expect)[0]
+    return replace(review.audit, measurements=plain(review.audit.measurements)), plain(with_cards(rows)[0])
 
 
 def suspects(dataset: Dataset, run_id: str) -> set[tuple[str, str, str]]:
@@ -100,21 +103,14 @@ def _gather(
         raise UsageError(
             f"run {run.run_id} has thresholds or an `expect` that this version cannot use: {error.errors()[0]['msg']}"
         ) from None
-    rows, damaged = _read(catalog, [run], measurements.COLUMNS)
-    cases = plain(rows[["family", "case_name"]].drop_duplicates()).groupby("family").case_name.agg(list).to_dict()
+    expect = expect or stored
+    rows, cases, damaged = _standing(catalog, run, expect, stored)
     earlier = earlier_runs(catalog.runs, run, cases)
     # An accepted run is always read, and is its own past too.
     accepted = normals(decisions.acceptances, [other.run_id for other in catalog.runs[: catalog.runs.index(run) + 1]])
     hosts = set(run.hosts.values())
     places = {place for (host, card), place in accepted.items() if host in hosts or card in run.hosts}
     earlier = [*{other.run_id: other for other in (*earlier, *(catalog.runs[n] for n in sorted(places)))}.values()]
-    rows = _with_missing(rows, run, is_damaged=bool(damaged))
-    if stored and expect and list(expect) != stored:  # the hosts' own checks held them to other terms
-        rows = rows[(rows.family != HEALTH) | (rows.case_name != EXPECT_CASE)]
-    expect = expect or stored
-    if not any(plan.get(key) for key in ("hosts", "accelerators", "devices")):
-        rows = with_absent_hosts(rows, expect)
-    rows = standing_rows(measurements.with_columns(rows))
     damaged |= catalog.damaged | decisions.damaged
 
     grounds: tuple = ()
@@ -126,29 +122,54 @@ def _gather(
         evidence, damaged_earlier = kept[1].with_rows(rows), kept[2]
     else:
         evidence = assess_alone(rows, thresholds, expect)
+        del rows  # the evidence keeps less of them
         evidence, damaged_earlier = _with_history(evidence, catalog, run, cases, earlier, accepted)
     _graded[:] = [(grounds, evidence, damaged_earlier)] * keep
     return evidence, damaged | damaged_earlier
 
 
+def _standing(
+    catalog: Catalog, run: Run, expect: Sequence[Expected], stored: Sequence[Expected]
+) -> tuple[pd.DataFrame, dict[str, list[str]], dict[str, str]]:
+    """The run's standing rows, the names of its stored cases by family, and the files that could not be read."""
+    rows, damaged = _read(catalog, [run], measurements.COLUMNS)
+    cases = plain(kinds_of(rows[["family", "case_name"]])[1]).groupby("family").case_name.agg(list).to_dict()
+    rows = _with_missing(rows, run, is_damaged=bool(damaged))
+    if stored and list(expect) != list(stored):  # the hosts' own checks held them to other terms
+        rows = rows[(rows.family != HEALTH) | (rows.case_name != EXPECT_CASE)]
+    if not (run.manifest and any(run.manifest.plan.get(key) for key in ("hosts", "accelerators", "devices"))):
+        rows = with_absent_hosts(rows, expect)
+    rows = measurements.with_columns(rows)
+    return standing_rows(rows), cases, damaged
+
+
 def _with_history(
-    evidence: Evidence,
+    alone: Evidence,
     catalog: Catalog,
     run: Run,
     cases: Mapping[str, Sequence[str]],
     earlier: Sequence[Run],
     accepted: Normals,
 ) -> tuple[Evidence, dict[str, str]]:
-    history, damaged = _read(catalog, earlier, references.COLUMNS)
-    evidence = with_more_history(evidence, marked(history, accepted))
+    damaged: dict[str, str] = {}
+
+    def rows_of(runs: Sequence[Run]) -> pd.DataFrame:
+        give_back(len(alone.rows))
+        rows, unread = _read(catalog, runs, references.COLUMNS)
+        damaged.update(unread)
+        return as_history(marked(rows, accepted), alone)
+
+    evidence = with_history(alone, rows_of(earlier))
 
     # A large fleet can afford few earlier runs, so the hosts that look slow get a closer look.
     slow_hosts = set(evidence.graded.host[evidence.graded.grade > 0])
     known = {other.run_id for other in earlier}
     closer = earlier_runs(catalog.runs, run, cases, slow_hosts) if slow_hosts else []
     if more := [other for other in closer if other.run_id not in known]:
-        history, damaged_too = _read(catalog, more, references.COLUMNS)
-        return with_more_history(evidence, marked(history, accepted)), damaged | damaged_too
+        history = evidence.history
+        del evidence  # a large fleet has no room for it twice
+        history = stacked([history, rows_of(more)])
+        evidence = with_history(alone, history)
     return evidence, damaged
 
 

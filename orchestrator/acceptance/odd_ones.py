@@ -6,10 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from orchestrator.acceptance import normal
 from orchestrator.acceptance.rails import rails_down, rails_of
 from orchestrator.acceptance.stock import Remark, shown, take_stock
 from orchestrator.plan.expect import Expected, expected_of
 from orchestrator.results.frames import grouped
+from orchestrator.results.large import without_repeats
 from orchestrator.words import count
 from tasks.spec import Action, Fault
 
@@ -28,7 +30,8 @@ _ODDITIES: dict[str, tuple[str, str, Action]] = {
 def odd_ones(rows: pd.DataFrame, expect: Sequence[Expected]) -> Iterator[Remark]:
     """What the operator has declared is neither odd nor the usual."""
     yield from rails_down(rails_of(rows, expect))
-    stocks = take_stock(rows)
+    is_uniform = (without_repeats(rows[list(normal.COLUMNS)]).nunique() < 2).all()
+    stocks = [] if is_uniform else take_stock(rows)
     declared = {s.host: entry.declared() if (entry := expected_of(s.host, expect)) else {} for s in stocks}
     devices: list[dict[str, Any]] = [
         device | {"ports": s.ports} for s in stocks for device in s.devices if not device["on_cpu"]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from orchestrator.hardware.found import UNKNOWN_MODEL
 from orchestrator.results.frames import grouped, records
+from orchestrator.results.large import without_repeats
 from tasks.spec import GIB, Fault
 
 _OF_A_DEVICE = {
@@ -57,7 +58,9 @@ class Remark:
 def take_stock(rows: pd.DataFrame) -> list[Stock]:
     is_device = (rows.subject != "host") | rows.device_index.notna() | rows.device_kind.notna()
     used = dict.fromkeys(["host", "device_id", *(column for column, _ in _OF_A_DEVICE.values())])
-    identified = rows[list(used)][is_device & ~rows.accelerator.str.startswith(UNKNOWN_MODEL)]
+    is_identified = is_device & ~rows.accelerator.str.startswith(UNKNOWN_MODEL)
+    identified = without_repeats(rows[list(used)].assign(is_identified=is_identified))
+    identified = identified[identified.is_identified]
     devices = identified.groupby(["host", "device_id"], as_index=False).agg(**_OF_A_DEVICE)
     devices["memory_gib"] = (devices.memory_gib / GIB).round(1).where(devices.memory_gib > 0)
     held = grouped(map(_plain, records(devices)), lambda device: device["host"])

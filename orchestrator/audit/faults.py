@@ -15,7 +15,7 @@ from orchestrator.results.check_rows import is_stated, shows_nothing
 from orchestrator.results.frames import first_of_each
 from orchestrator.results.schema import STATUSES
 from orchestrator.results.subjects import DEVICE, has_rate, with_subjects
-from orchestrator.results.texts import looked_up, text
+from orchestrator.results.texts import looked_up, numbered, text
 from orchestrator.words import rate
 
 DEEP_CAP = 2 / 3  # of the default power limit; a site's policy seldom goes so low
@@ -52,7 +52,7 @@ def reading_symptoms(rows: pd.DataFrame, rated: pd.DataFrame) -> Iterator[Sympto
 
 def sensor_symptoms(rows: pd.DataFrame, history: pd.DataFrame) -> Iterator[Symptom]:
     """What is plainly abnormal, whatever the speed. What all of a model's cards have in common is by design."""
-    devices = rows.groupby(DEVICE)
+    devices = rows.groupby(numbered(rows[DEVICE]))
 
     def sensed(rule: Rule, chosen: pd.DataFrame, **usual: pd.Series) -> Iterator[Symptom]:
         if chosen.empty:

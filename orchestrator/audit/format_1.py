@@ -25,8 +25,8 @@ _EAGER = Judging(spread=0.15, bound_by="host")
 
 def declared(rows: pd.DataFrame) -> pd.DataFrame:
     """Fills the columns that say what a row is of and how it is judged, and adds `on_cpu`."""
-    silent = rows.filter([*_KEYS, "elapsed_s"])[rows.bound_by.isna()].reindex(columns=[*_KEYS, "elapsed_s"])
-    traits = per_kind(silent.assign(elapsed_s=silent.elapsed_s.notna()), _traits).dropna(axis=1, how="all")
+    silent = rows.filter(_KEYS).assign(elapsed_s=rows.elapsed_s.notna())[rows.bound_by.isna()]
+    traits = per_kind(silent, _traits, [*rows.columns, "is_brief"])
     rows = rows.assign(subject=swapped(rows.subject, rows.subject.isna() & rows.peer_host.notna(), "link"))
     for name in traits.columns.intersection(rows.columns):
         own, kind = rows[name], rows[name].dtype
@@ -40,9 +40,9 @@ def declared(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(subject=subject, on_cpu=(rows.device_kind == "cpu") | (rows.device_kind.isna() & by_name))
 
 
-def _traits(family: str, case_name: str, elapsed_s: bool, implementation: str | None, **given: Any) -> dict[str, Any]:
-    words = re.findall(r"[a-z0-9]+", case_name.lower())
-    edges = [given[edge] for edge in "mnk"] if all(given[edge] for edge in "mnk") else _edges_in(case_name)
+def _traits(family: str, case_name: str, elapsed_s: bool, **given: Any) -> dict[str, Any]:
+    implementation, words = given.get("implementation"), re.findall(r"[a-z0-9]+", case_name.lower())
+    edges = [given[edge] for edge in "mnk"] if all(map(given.get, "mnk")) else _edges_in(case_name)
     size = re.search(r"(\d+)([kmg])i?b", case_name.lower())
     mib = int(size[1]) * 1024.0 ** ("kmg".index(size[2]) - 1) if size else math.inf
     is_large = not edges or (math.prod(edges) >= 4000**3 and all(edge >= 2048 and edge % 16 == 0 for edge in edges))
@@ -74,7 +74,7 @@ def _traits(family: str, case_name: str, elapsed_s: bool, implementation: str | 
     dtype = next(filter(None, map(_DTYPE_WORDS.get, words)), None)
     timing = next((word for word in words if word in ("burst", "sustained")), None)
     shape = dict(zip("mnk", edges, strict=False)) if judging.chart == "sweep" else {}
-    is_brief = bool(timing or given["timing"]) and timing != "sustained" and not judging.series
+    is_brief = bool(timing or given.get("timing")) and timing != "sustained" and not judging.series
     return vars(judging) | shape | {"subject": subject, "dtype": dtype, "timing": timing, "is_brief": is_brief}
 
 

@@ -6,10 +6,13 @@ import pandas as pd
 from orchestrator.audit import rule
 from orchestrator.audit.format_1 import declared
 from orchestrator.plan.thresholds import Thresholds
-from orchestrator.results.frames import taken, typed
+from orchestrator.results.frames import typed
+from orchestrator.results.large import shrunk, taken
 from orchestrator.results.schema import SCHEMA
 from orchestrator.results.shares import with_peaks
 from orchestrator.results.subjects import DEVICE, FAR_END, WORK, has_rate, with_subjects
+from orchestrator.results.summaries import best_attempts
+from orchestrator.results.texts import numbered
 
 _UNUSED = {
     *("tags", "schema_version", "device_name", "tflops", "gb_per_s", "items_per_s", "loss"),
@@ -25,30 +28,31 @@ _OF_A_RATE = [  # all that the way to a measurement looks at
     *("dtype", "timing", "expectation", "bound_by", "allowance", "on_cpu", "pcie_width", "other_processes"),
     *("peak_tflops", "peak_gb_per_s", "share_of_peak", "peak_is_estimate", "spread", "noise"),
 ]
+OF_RATES_ALONE = ["peak_tflops", "peak_gb_per_s", "share_of_peak", "spread", "noise", "speedup", "measured_at", *"mnk"]
 
 
 def with_columns(rows: pd.DataFrame, names: tuple[str, ...] = COLUMNS) -> pd.DataFrame:
-    return declared(typed(rows, names))
+    return shrunk(declared(typed(rows, names)))
 
 
 def rated_rows(rows: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
     """The rows that have a rate, with their `work` (a number that peers share) and whether each is `suspect`."""
-    rows = with_peaks(with_subjects(rows.filter(_OF_A_RATE)[has_rate(rows)]))
+    rows = shrunk(with_peaks(with_subjects(taken(rows.filter(_OF_A_RATE), has_rate(rows)))))
     rows["is_cpu_bound"] = rows.on_cpu & rows.port.isna()  # a port goes at the pace of its wire
     rows["is_shared"] = rows.is_cpu_bound | (rows.bound_by == "host")  # its rate depends on what else uses the host
-    rows["work"] = rows.groupby(["peer_model", *WORK, "unit", "subject"]).ngroup()
-    rows["measurement"] = rows.groupby(["host", "near", *FAR_END, "work"], dropna=False).ngroup()
+    rows["work"] = numbered(rows[["peer_model", *WORK, "unit", "subject"]])
+    rows["measurement"] = numbered(rows[["host", "near", *FAR_END, "work"]])
     # A process on one device disturbs all who work with it. Undisturbed attempts or intervals go before the others.
-    together = [rows.measurement, rows.attempt, rows.elapsed_s.where(rows.series.notna()).fillna(0)]
-    rows["is_disturbed"] = (rows.other_processes > 0).groupby(together).transform("any")
-    rows = rows[~rows.is_disturbed | rows.is_disturbed.groupby(rows.measurement).transform("all")]
+    rows["is_disturbed"] = rows.other_processes > 0
+    if rows.is_disturbed.any():
+        interval = rows.elapsed_s.where(rows.series.notna()).fillna(0)
+        moment = numbered(rows[["measurement", "attempt"]].assign(interval=interval))
+        rows["is_disturbed"] = moment.isin(moment[rows.is_disturbed])
+        rows = taken(rows, ~rows.is_disturbed | rows.is_disturbed.groupby(rows.measurement).transform("all"))
 
     above_peak = rows.value > thresholds.suspect_above_peak * rows.ceiling
-    levels = (
-        rows.loc[~above_peak & rows.work.isin(rows.work[rows.ceiling.isna()]), ["measurement", "work", "value"]]
-        .groupby("measurement")
-        .median()
-    )
+    is_compared = ~above_peak & rows.work.isin(rows.work[rows.ceiling.isna()].unique())
+    levels = rows.loc[is_compared, ["measurement", "work", "value"]].groupby("measurement").median()
     usual = rows.work.map(rule.healthy_end(levels.value, levels.work, pd.Series(0.0, levels.work.unique())))
     far_ahead = rows.ceiling.isna() & (rows.value > max(thresholds.suspect_above_peers, rule.IMPLAUSIBLE) * usual)
     return rows.assign(usual=usual, above_peak=above_peak, suspect=above_peak | far_ahead)
@@ -62,14 +66,9 @@ def with_readings(rated: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
 
 def measurements(rated: pd.DataFrame, stored: pd.DataFrame) -> pd.DataFrame:
     """Each has the columns of its best attempt, its `worst` attempt's rate, its `attempts`, and its `error`."""
-    rates = rated.loc[~rated.suspect, ["measurement", "attempt", "value"]]
-    rates = rates.sort_values(list(rates.columns), kind="stable")
-    # Rows of one attempt are repeats, or a collective's ranks: their median counts, with the middle one's sensors.
-    repeats = rates.groupby(["measurement", "attempt"])
-    is_middle = repeats.cumcount() == repeats.value.transform("size") // 2
-    attempts = rates.assign(value=repeats.value.transform("median"))[is_middle].groupby("measurement").value
-    rows = with_readings(taken(rated, pd.Index(attempts.idxmax().to_numpy())), stored).reset_index(drop=True)
-    rows = rows.assign(**attempts.agg(value="max", worst="min", attempts="size").reset_index(drop=True))
+    best = best_attempts(rated.loc[~rated.suspect, ["measurement", "attempt", "value"]], "measurement")
+    rows = with_readings(taken(rated.drop(columns=["usual", "value"]), pd.Index(best.pop("row"))), stored)
+    rows = rows.reset_index(drop=True).assign(**shrunk(best.reset_index(drop=True)))
 
     # A little scatter among the samples averages away, most of all a power controller's swing under sustained load.
     # Much scatter is interference, which does not.

@@ -34,8 +34,8 @@ def healthy_end(rates: pd.Series, groups: pd.Series, noise: pd.Series, few: int 
 
     Of more than a `few` rates, one alone is not believed.
     """
-    grouped = rates.groupby(groups)
-    size = grouped.transform("size")
-    believed = grouped.rank(method="first", ascending=False) >= np.maximum(size // 16, 1 + (size > few))
-    fastest = rates[believed].groupby(groups).max() * np.exp(-LUCK * noise)
-    return np.fmax(grouped.quantile(0.5, interpolation="higher"), fastest.reindex(grouped.size().index))
+    (places, names), values = pd.factorize(groups, sort=True), rates.to_numpy()
+    order, size = np.argsort(values), np.bincount(places, minlength=len(names))
+    ranked, end = values[order[np.argsort(places[order], kind="stable")]], size.cumsum()
+    fastest = pd.Series(ranked[end - np.maximum(size // 16, 1 + (size > few))], names)
+    return np.fmax(fastest * np.exp(-LUCK * noise.reindex(names)), ranked[end - size + size // 2])

@@ -13,6 +13,9 @@ from orchestrator.audit.rule import FAIL, FINE, grade
 from orchestrator.audit.speed import has_reference
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.results.frames import first_of_each, records
+from orchestrator.results.large import taken
+from orchestrator.results.summaries import usual_of_each
+from orchestrator.results.texts import numbered
 from orchestrator.words import amount, count, rate
 
 _READINGS = [*references.EVIDENCE, "memory_clock_mhz"]
@@ -39,12 +42,13 @@ def slow_symptoms(graded: pd.DataFrame, history: pd.DataFrame) -> Iterator[Sympt
     slow = graded[(graded.grade > FINE) & ~is_unproven]
     if slow.empty:
         return
-    is_sound = (graded.grade == FINE).groupby([graded.work, graded.setup]).transform("mean") > 0.5
+    is_sound = (graded.grade == FINE).groupby(numbered(graded[["work", "setup"]])).transform("mean") > 0.5
     slow = slow.assign(setup_is_sound=is_sound).sort_values(["grade", "shortfall"], ascending=False, kind="stable")
     # The cases of a family and timing are slow for one reason, which the worst of them shows best.
     of_link = slow.measurement.where(slow.subject == "link", -1)
     worst = first_of_each(slow, ["host", "near", "family", "timing", "bound_by", "is_common", of_link])
-    peers = _usual_readings(graded.loc[graded.grade == FINE, ["work", *_READINGS, *_VERSIONS]])
+    is_peer = (graded.grade == FINE) & graded.work.isin({own["work"] for own in worst})
+    peers = dict(usual_of_each(taken(graded[["work", *_READINGS, *_VERSIONS]], is_peer), "work", _VERSIONS))
     stored = history[[*references.EVIDENCE, *references.VERSIONS]]
     past, stored_peer = (records(stored.reindex([own[row] for own in worst])) for row in ("past_row", "peer_row"))
     for own, before, other in zip(worst, past, stored_peer, strict=True):
@@ -77,15 +81,6 @@ def fading_symptoms(rated: pd.DataFrame, limits: Thresholds) -> Iterator[Symptom
         own, usual = records(intervals.iloc[places[[low, high]]])
         verdict, evidence = "fail" if fading == FAIL else "warn", how.format(loss, own["elapsed_s"])
         yield _symptom(own, "fading", verdict, explain(own, [usual]), evidence, shortfall=float(loss))
-
-
-def _usual_readings(healthy: pd.DataFrame) -> dict[int, dict[str, Any]]:
-    """By work: the median readings of the subjects that are not slow, and their commonest versions."""
-    usual = healthy.groupby("work")[_READINGS].quantile(0.5, interpolation="higher")
-    for name in _VERSIONS:
-        commonest = healthy.groupby(["work", name]).size().reset_index(name="devices").astype({name: "str"})
-        usual[name] = commonest.sort_values(["devices", name]).groupby("work")[name].last()
-    return dict(zip(usual.index, records(usual), strict=True))
 
 
 def _shortfall(own: Readings) -> str:

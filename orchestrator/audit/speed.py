@@ -6,6 +6,8 @@ import pandas as pd
 from orchestrator.audit.rule import FAIL, FINE, WARN, WARN_DEVIATIONS, grade
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.results.subjects import DEVICE
+from orchestrator.results.summaries import highest_of_each
+from orchestrator.results.texts import numbered
 
 REFERENCES = ("peer", "past", "model", "floor", "least")  # each has a column `…_rate`, and gets one `…_grade`
 RETESTS_PER_FAMILY, RETESTS_PER_DEVICE = 3, 12
@@ -14,29 +16,29 @@ RETESTS_PER_FAMILY, RETESTS_PER_DEVICE = 3, 12
 def graded(measured: pd.DataFrame, thresholds: Thresholds) -> pd.DataFrame:
     """Adds a grade for each reference, the overall `grade`, its `shortfall`, and `passing` if a retest cleared it."""
     grades = _grades(measured, measured.value, thresholds)
-    worst = grades.max(axis=1)
-    retested = measured.attempts > 1
-    passing = retested & (worst == FINE)
-    if passing.any():
+    worst = grades.max(axis=1).astype("int8")
+    if (passing := (measured.attempts > 1) & (worst == FINE)).any():
         passing &= _grades(measured, measured.worst, thresholds).max(axis=1) == FAIL
-
-    # Only a few of a family's slow cases are retested. If none of them was slow again, the others prove nothing.
-    family = measured.groupby(["host", "near", "family"]).ngroup()
-    refuted = family.isin(family[retested]) & ~family.isin(family[retested & (worst > FINE)]) & measured.series.isna()
-    is_doubtful = (refuted | (measured.is_shared & ~retested)) & (measured.subject != "link")  # partners confirm those
-    is_doubtful &= grades.least_grade == FINE
     shortfalls = pd.DataFrame({name: 1 - measured.value / measured[f"{name}_rate"] for name in REFERENCES})
     shortfall = shortfalls.where(grades.to_numpy() > FINE).max(axis=1)
 
     # Slowness is common where the middle subject has it too, and this one is no slower than that.
     # A link's end counts once, at its best, since the bad ends are those that meet the most partners.
-    is_best = measured.value.groupby([measured.work, measured.host, measured.near]).rank("first", ascending=False) == 1
-    middle = pd.DataFrame({"short": shortfalls.max(axis=1), "rate": measured.value}).where(is_best, axis=0)
+    best = highest_of_each(measured.value, measured[["host", "near", "work"]])
+    middle = measured[["work", "value"]].assign(short=shortfalls.max(axis=1)).loc[best].groupby("work").median()
     margin = np.fmax(thresholds.warn_below, WARN_DEVIATIONS * measured.peer_noise)
-    is_common = middle.short.groupby(measured.work).transform("median") >= shortfall / 2
-    is_common &= measured.value > (1 - margin) * middle.rate.groupby(measured.work).transform("median")
-    measured = measured.assign(**grades, grade=worst.mask(is_doubtful, np.minimum(worst, WARN)), shortfall=shortfall)
-    return measured.assign(passing=passing, refuted=refuted, is_common=is_common)
+    is_common = measured.work.map(middle.short) >= shortfall / 2
+    is_common &= measured.value > (1 - margin) * measured.work.map(middle.value)
+    return measured.assign(**grades, grade=worst, shortfall=shortfall, passing=passing, is_common=is_common)
+
+
+def with_doubts(graded: pd.DataFrame) -> pd.DataFrame:
+    """Only a few of a family's slow cases are retested. If none of them was slow again, the others prove nothing."""
+    family, retested, worst = numbered(graded[["host", "near", "family"]]), graded.attempts > 1, graded.grade
+    refuted = family.isin(family[retested]) & ~family.isin(family[retested & (worst > FINE)]) & graded.series.isna()
+    is_doubtful = (refuted | (graded.is_shared & ~retested)) & (graded.subject != "link")  # partners confirm those
+    is_doubtful &= graded.least_grade == FINE
+    return graded.assign(grade=worst.mask(is_doubtful, np.minimum(worst, WARN)), refuted=refuted)
 
 
 def _grades(rows: pd.DataFrame, rate: pd.Series, limits: Thresholds) -> pd.DataFrame:
@@ -58,7 +60,7 @@ def _grades(rows: pd.DataFrame, rate: pd.Series, limits: Thresholds) -> pd.DataF
             ),
             "model_grade": grade(rate, rows.model_rate, model, limits.model_warn_below, limits.model_fail_below),
             "floor_grade": grade(rate, rows.floor_rate, 0, 0, floor_limit),
-            "least_grade": (rate < rows.least_rate) * FAIL,  # the operator's figure has its margin in it
+            "least_grade": (rate < rows.least_rate) * np.int8(FAIL),  # the operator's figure has its margin in it
         },
         index=rows.index,
     )
@@ -70,7 +72,7 @@ def has_reference(graded: pd.DataFrame) -> pd.Series:
 
 def to_retest(graded: pd.DataFrame) -> set[tuple[str, str, str]]:
     """Device id, family and case name of the worst few slow cases of each family that has had no retest."""
-    family = graded.groupby(["host", "near", "family"]).ngroup()
+    family = numbered(graded[["host", "near", "family"]])
     is_open = (graded.grade > FINE) & (graded.subject != "link") & graded.series.isna()
     slow = graded[is_open & ~family.isin(family[graded.attempts > 1])]
     slow = slow.sort_values(["grade", "shortfall"], ascending=False, kind="stable")

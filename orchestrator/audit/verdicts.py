@@ -13,15 +13,15 @@ from orchestrator.acceptance.terms import Term, terms
 from orchestrator.audit import checks, faults, links, presence, references, slowness, speed
 from orchestrator.audit.findings import VERDICTS, Audit, DeviceVerdict, FleetFinding, HostVerdict, Readings
 from orchestrator.audit.incidents import with_incidents
-from orchestrator.audit.measurements import measurements, rated_rows, with_columns, with_readings
+from orchestrator.audit.measurements import OF_RATES_ALONE, measurements, rated_rows, with_columns, with_readings
 from orchestrator.audit.presence import Scope
 from orchestrator.audit.stories import tell
 from orchestrator.plan.expect import Expected
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.results.check_rows import by_source, skipped_sources
-from orchestrator.results.frames import grouped, records, shrunk, standing_rows
+from orchestrator.results.frames import grouped, records, standing_rows
+from orchestrator.results.large import by_parts, shrunk, taken
 from orchestrator.results.subjects import devices_of, with_cards
-from orchestrator.results.texts import stacked
 from orchestrator.words import count, part_name
 
 
@@ -58,36 +58,43 @@ def assess(
 ) -> Evidence:
     """`rows` are of one run and `history` of earlier ones, in the order of its column `run`, or else of their times."""
     alone = assess_alone(standing_rows(with_columns(rows)), thresholds or Thresholds(), expect)
-    return with_more_history(alone, pd.DataFrame() if history is None else history)
+    return with_history(alone, as_history(pd.DataFrame() if history is None else history, alone))
 
 
 def assess_alone(rows: pd.DataFrame, thresholds: Thresholds, expect: Sequence[Expected]) -> Evidence:
-    """Of a run's standing rows. Nothing is graded until `with_more_history` has had them."""
-    allowed = allowances.with_allowances(rows, rows, expect)
+    """Of a run's standing rows. Nothing is graded until `with_history` has had them."""
+    allowed = shrunk(allowances.with_allowances(rows, rows, expect))
     rated = rated_rows(allowed, thresholds)
     rated, measured = with_readings(rated[rated.suspect | rated.series.notna()], allowed), measurements(rated, allowed)
     measured = allowances.as_built(references.with_model(shrunk(measured), thresholds), expect)
     measured["least_rate"] = allowances.least_rates(measured, expect)
-    return Evidence(rows, rated, shrunk(measured), pd.DataFrame(), pd.DataFrame(), thresholds, expect)
+    kept, none = rows.drop(columns=OF_RATES_ALONE), pd.DataFrame()  # the measurements have those columns
+    return Evidence(kept, rated, shrunk(measured), none, none, thresholds, expect)
 
 
-def with_more_history(evidence: Evidence, more: pd.DataFrame) -> Evidence:
-    added = allowances.with_allowances(with_columns(more, references.COLUMNS), evidence.rows, evidence.expect)
-    began = None if "run" in more else added.groupby("run_id").measured_at.transform("min")
-    added["run"] = more.run.to_numpy() if began is None else began.rank(method="dense")
-    added["accepted"] = more.accepted.to_numpy() if "accepted" in more else float("nan")
-    history = stacked([evidence.history, added])
+def as_history(earlier: pd.DataFrame, alone: Evidence) -> pd.DataFrame:
+    rows = allowances.with_allowances(with_columns(earlier, references.COLUMNS), alone.rows, alone.expect)
+    began = None if "run" in earlier else rows.groupby("run_id").measured_at.transform("min")
+    rows["run"] = earlier.run.to_numpy() if began is None else began.rank(method="dense")
+    return shrunk(rows.assign(accepted=earlier.accepted.to_numpy() if "accepted" in earlier else float("nan")))
+
+
+def with_history(evidence: Evidence, history: pd.DataFrame) -> Evidence:
     rows, measured, history = with_cards(evidence.rows, evidence.graded, history)
-    homes = rows.groupby("card").host.first()
-    measured, levels = references.with_history(measured, history, homes, evidence.thresholds)
-    measured = shrunk(normal.capped(measured, evidence.thresholds.fail_below))
-    graded = shrunk(speed.graded(measured, evidence.thresholds))
-    return replace(evidence, rows=rows, graded=graded, history=history, past_levels=levels)
+    measured, levels = references.with_history(measured, history, rows, limits := evidence.thresholds)
+    capped = ["model_rate", "floor_rate"] if (levels.accepted == 1).any() else []
+
+    def grades(own: pd.DataFrame, past: pd.DataFrame) -> pd.DataFrame:
+        graded = speed.graded(normal.capped(references.with_references(own, past), limits.fail_below), limits)
+        return graded.drop(columns=[*own.columns.difference(capped), "proven_rate", "proven_peer_rate", "peer_noise"])
+
+    graded = speed.with_doubts(by_parts(grades, "work", measured, levels).drop(columns="past_noise"))
+    return replace(evidence, rows=rows, graded=graded, history=history, past_levels=levels.drop(columns="setup"))
 
 
 def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
     scope, rows, limits = scope or Scope(), evidence.rows, evidence.thresholds
-    history = evidence.history[evidence.history.accepted != 0]
+    history = taken(evidence.history, evidence.history.accepted != 0)
     present, seen = devices_of(rows), devices_of(history, "run", "run_id")
     seen["is_accepted"] = seen.host.isin(list(history.host[history.accepted == 1].unique()))
     agreed = evidence.terms()

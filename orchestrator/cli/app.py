@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import sys
 import traceback
 from typing import Annotated
@@ -61,6 +62,9 @@ def start(name: str = "fleetmark") -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if sys.argv[1:2] == ["run"]:  # the others are short, and `check` must not depend on a home folder
         keep_bytecode()
+    else:  # NumPy would start a thread for each core, which only spins
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # imports and a fleet's verdicts make many objects, and little garbage
     status = main(sys.argv[1:], name)
     gc.freeze()  # spares the interpreter a search of all that pandas has made, on its way out
     sys.exit(status)

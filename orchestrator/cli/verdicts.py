@@ -15,9 +15,9 @@ if TYPE_CHECKING:  # `check` has no time to import it
 
 
 def print_audit(audit: Audit, rows: "pd.DataFrame", output: Format, everything: bool = False) -> None:
-    from orchestrator.report.summary import print_summary
-
     if output is Format.table:
+        from orchestrator.report.summary import print_summary
+
         return print_summary(new_console(sys.stdout), audit, everything)
     return print_verdicts(audit, {status: int(n) for status, n in rows.groupby("status").size().items()}, output)
 

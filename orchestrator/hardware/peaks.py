@@ -65,6 +65,7 @@ def _per_device(row: Mapping[str, str]) -> Model:
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def normalise(name: str) -> str:
     return " ".join(name.lower().split())
 

@@ -80,7 +80,8 @@ def _histories(audit: Audit, evidence: Evidence) -> list[tuple[str, str, pd.Seri
             own = known.iloc[places[device.host, device.device_id]]
             named = own[own.case_name.isin([finding.case_name for finding in device.findings])]
             row = (named if len(named) else own).sort_values(["grade", "shortfall"], ascending=False).iloc[0]
-            earlier = evidence.past_levels[evidence.past_levels.place == row.name]
+            past = evidence.past_levels
+            earlier = past[(past.work == row.work) & (past.who == row.who) & (past.accepted != 0)]
             times = [*evidence.history.measured_at[earlier.row], row.measured_at]
             title = f"{label(device)[:48]}\n{f'{row.family} {row.case_name}'[:48]}"
             series.append((title, row.unit, pd.Series([*earlier.value, row.value], index=times), row.peer_rate))

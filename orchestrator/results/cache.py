@@ -25,6 +25,8 @@ def remembered(
     """
     listed, path = list(files), f"_cache/_{name}.index"
     stamps = {file.path: f"{file.size} {file.modified_ns}" for file in listed}
+    for file in listed:  # what is learned from some of its rows says nothing of the others
+        stamps[file.path] += f" {file.rows.start}-{file.rows.stop}" if file.rows else ""
     known = _load(dataset, path, stamps) if len(listed) >= MIN_FILES else {}
     unknown = [file for file in listed if file.path not in known]
     fresh = learn(unknown) if unknown else {}

@@ -1,7 +1,7 @@
 """Stored rows as a typed data frame in one order, and the ways from a frame to plain Python."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,39 +9,50 @@ import pandas as pd
 import pyarrow as pa
 
 from orchestrator.groups import grouped  # noqa: F401
+from orchestrator.results.large import give_back, held_once, taken
 from orchestrator.results.schema import INVENTORY_FAMILY, SCHEMA
-from orchestrator.results.texts import all_of, coded, filled, kinds_of, plain
+from orchestrator.results.texts import all_of, coded, filled, kinds_of, numbered, plain
 
 # Counts, flags and a sensor's readings have few digits, so half the memory holds them.
 _SENSORS = ("sm_clock_mhz", "max_sm_clock_mhz", "memory_clock_mhz", "power_w", "temperature_c")
 _SHORT = {c.name for c in SCHEMA if c.type in (pa.int64(), pa.bool_()) and "bytes" not in c.name}.union(_SENSORS)
-_LARGE = 100_000  # rows, from which a frame's memory counts for more than the calls that save it
 _TEXTS = {column.name for column in SCHEMA if column.type == pa.string()}
+_FEW_TEXTS, _ANY_TEXTS = pa.dictionary(pa.int8(), pa.string()), pa.dictionary(pa.int32(), pa.string())
 
 
 def narrowed(table: pa.Table) -> pa.Table:
-    """In the types of `typed`, as far as Arrow has them."""
+    """In the types of `typed`, as far as Arrow has them. An empty column has no type, and so takes no memory."""
 
-    def narrow(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    def narrow(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+        if column.null_count == len(column):
+            return pa.nulls(len(column))
         if name in _TEXTS:
-            return column.dictionary_encode()
-        return column if name == "measured_at" else column.cast("float32" if name in _SHORT else "float64", safe=False)
+            coded = column.dictionary_encode()
+            return coded.cast(_FEW_TEXTS) if len(coded.chunks[-1].dictionary) < 128 else coded
+        return column if name == "measured_at" else column.cast(_number_type(name), safe=False)
 
     return pa.table({name: narrow(name, table[name]) for name in table.column_names})
 
 
 def as_frame(columns: dict[str, pa.ChunkedArray]) -> pd.DataFrame:
-    """Empties `columns` as it goes, so that a large run is not held twice."""
+    """Of `narrowed` columns. Empties `columns` as it goes, so that a large run is not held twice."""
     series = {}
     for name in list(columns):
         column = columns.pop(name)
-        if name not in _TEXTS:
-            series[name] = _shrunk(column.to_pandas().copy())  # out of Arrow's memory, which is then given back
-        else:
-            is_void = column.null_count == len(column)
-            series[name] = all_of(None, pd.RangeIndex(len(column))) if is_void else coded(column.to_pandas())
-        pa.default_memory_pool().release_unused()
+        is_void, index = column.null_count == len(column), pd.RangeIndex(len(column))
+        if name in _TEXTS:
+            made = all_of(None, index) if is_void else coded(column.cast(_ANY_TEXTS).to_pandas())
+        elif name == "measured_at":
+            made = column.cast(SCHEMA.field(name).type).to_pandas().copy()
+        else:  # copied out of Arrow's memory, which is then given back
+            made = pd.Series(np.nan if is_void else column.to_numpy(), index, _number_type(name), copy=True)
+        series[name] = held_once(made)
+        give_back(len(column))
     return pd.DataFrame(series, copy=False)
+
+
+def _number_type(name: str) -> str:
+    return "float32" if name in _SHORT else "float64"
 
 
 def typed(rows: pd.DataFrame, names: tuple[str, ...]) -> pd.DataFrame:
@@ -53,32 +64,10 @@ def typed(rows: pd.DataFrame, names: tuple[str, ...]) -> pd.DataFrame:
         elif name == "measured_at":
             columns[name] = pd.to_datetime(rows.get(name, pd.Series(pd.NaT, index)), utc=True, cache=False)
         else:
-            column, kind = rows[name] if name in rows else pd.Series(np.nan, index), "f4" if name in _SHORT else "f8"
+            column, kind = rows[name] if name in rows else pd.Series(np.nan, index), _number_type(name)
             columns[name] = column if column.dtype == kind else column.astype(kind)
     columns |= {name: columns[name].fillna(1) for name in ("attempt", "family_version")}
     return pd.DataFrame(columns | {"unit": filled(columns["unit"], "")}, copy=False)
-
-
-def taken(rows: pd.DataFrame, labels: pd.Index) -> pd.DataFrame:
-    """As `rows.loc[labels]`, and `shrunk`."""
-    if len(labels) < _LARGE:
-        return rows.loc[labels]
-    places = rows.index.get_indexer(labels)
-    columns = {name: _shrunk(pd.Series(c.array.take(places), labels, copy=False)) for name, c in rows.items()}
-    return pd.DataFrame(columns, copy=False)
-
-
-def shrunk(rows: pd.DataFrame) -> pd.DataFrame:
-    """In a large frame, a number that is the same in each row, as most counters and absent ones are, is held once."""
-    return rows if len(rows) < _LARGE else pd.DataFrame({name: _shrunk(c) for name, c in rows.items()}, copy=False)
-
-
-def _shrunk(column: pd.Series) -> pd.Series:
-    if len(column) < _LARGE or column.dtype.kind not in "fi":
-        return column
-    values = column.to_numpy()
-    is_same = np.isnan(values).all() if np.isnan(values[0]) else (values == values[0]).all()
-    return pd.Series(np.broadcast_to(values[0], len(values)), column.index, copy=False) if is_same else column
 
 
 def standing_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -87,21 +76,23 @@ def standing_rows(rows: pd.DataFrame) -> pd.DataFrame:
     Their order depends on their content alone, so that every later tie is broken the same way.
     """
     case = ["host", "device_id", "family", "case_name", "port", "peer_device_id"]
-    keys = [*case, "attempt", "value"]
-    tied = rows.duplicated(keys, keep=False)
-    content = pd.Series(np.uint64(0), index=rows.index)
-    if tied.any():
+    places = numbered(rows[[*case, "attempt"]]).to_numpy()
+    if (tied := np.bincount(places)[places] > 1).any():
+        content = np.zeros(len(rows), np.uint64)
         content[tied] = pd.util.hash_pandas_object(rows[tied], index=False)
-    rows = taken(rows, rows[keys].assign(content=content).sort_values([*keys, "content"]).index).reset_index(drop=True)
+        places = numbered(
+            pd.DataFrame({"place": places, "value": rows.value.to_numpy(), "content": content})
+        ).to_numpy()
+    rows = taken(rows, rows.index[np.argsort(places, kind="stable")]).reset_index(drop=True)
     void = rows.status == "unavailable"
     if void.any():
-        cases = rows.groupby(case, dropna=False, sort=False).ngroup()
+        cases = numbered(rows[case])
         latest = rows.attempt.groupby(cases).transform("max")
         for_all_links = rows.port.isna() & rows.peer_device_id.isna()
         is_outdated = rows.attempt < latest.mask(for_all_links, rows.groupby(case[:4]).attempt.transform("max"))
         void &= is_outdated | cases.isin(cases[rows.status == "ok"])
     void |= (rows.family == INVENTORY_FAMILY) & (rows.status == "skipped")
-    return taken(rows, rows.index[~void]) if void.any() else rows
+    return taken(rows, ~void) if void.any() else rows
 
 
 def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
@@ -120,11 +111,14 @@ def first_of_each(rows: pd.DataFrame, keys: list[Any]) -> list[dict[str, Any]]:
     return [row | {"cases": frozenset(cases[n])} for n, row in enumerate(records(rows[~groups.duplicated()]))]
 
 
-def per_kind(rows: pd.DataFrame, describe: Callable[..., dict[str, Any]]) -> pd.DataFrame:
-    """What `describe` makes of each row, whose nulls it gets as None. It is asked once for each distinct one."""
+def per_kind(rows: pd.DataFrame, describe: Callable[..., dict[str, Any]], names: Sequence[str] = ()) -> pd.DataFrame:
+    """What `describe` makes of each row, whose nulls it gets as None. It is asked once for each distinct one.
+
+    What is None for all of them gets no column, nor does what is not among the `names`, if there are any.
+    """
     kinds, firsts = kinds_of(rows)
     described = [describe(**{name: None if pd.isna(v) else v for name, v in row.items()}) for row in records(firsts)]
-    table = pd.DataFrame(described)
+    table = pd.DataFrame(described, columns=names or None).dropna(axis=1, how="all")
     texts = {name: coded(column) for name, column in table.items() if name in _TEXTS}
     return table.assign(**texts).take(kinds).set_axis(rows.index)
 

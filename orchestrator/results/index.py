@@ -1,7 +1,7 @@
 """Finds out from their rows which runs, hosts and devices are in files that no record tells of."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -31,7 +31,7 @@ def index_of(dataset: Dataset, files: Sequence[DataFile]) -> tuple[dict[str, lis
     damaged: dict[str, str] = {}
 
     def learn(unknown: list[DataFile]) -> Facts:
-        sighted, unread = sighted_in(dataset, {None: unknown})
+        sighted, unread = _sighted_in(dataset, unknown)
         damaged.update(unread)
         facts: dict[str, list] = {file.path: [] for file in unknown if file.path not in unread}
         for each in sighted:
@@ -45,14 +45,12 @@ def index_of(dataset: Dataset, files: Sequence[DataFile]) -> tuple[dict[str, lis
     return runs, damaged
 
 
-def sighted_in(
-    dataset: Dataset, files: Mapping[str | None, Sequence[DataFile]]
-) -> tuple[list[Sighted], dict[str, str]]:
+def _sighted_in(dataset: Dataset, files: Sequence[DataFile]) -> tuple[list[Sighted], dict[str, str]]:
     def summarise(table: pa.Table) -> pa.Table:
         table = table.group_by(_KEYS, use_threads=False).aggregate(list(_SUMMARIES.items()))
         return table.select([*_KEYS, *(f"{name}_{how}" for name, how in _SUMMARIES.items())])
 
-    reading = read_runs(dataset, files, [*_KEYS, *_SUMMARIES], summarise)
+    reading = read_runs(dataset, {None: files}, [*_KEYS, *_SUMMARIES], summarise)
     *columns, firsts = reading.table.to_pydict().values()
     times = [first.isoformat(timespec="microseconds") for first in firsts]
     return list(map(Sighted, *columns, times)), reading.damaged

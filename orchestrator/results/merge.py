@@ -19,7 +19,7 @@ from orchestrator.results.runs import Run, open_catalog
 from orchestrator.results.schema import FILE_SCHEMA, REQUIRED_COLUMNS
 
 ABANDONED_AFTER = timedelta(days=7)  # a run that has not finished by then is not going on
-GROUP_ROWS = 16_384  # about a month of one host: the least that is read for one run
+GROUP_ROWS = 4096  # one to four weeks of one host: the least that is read for one run
 _STRAY_AFTER_S = 86_400  # a temporary file that old is of a writer that was killed
 _TYPES = dict(zip(FILE_SCHEMA.names, FILE_SCHEMA.types, strict=True))
 
@@ -43,9 +43,9 @@ def compact(dataset: Dataset) -> Compaction:
     """Leaves one file for each host, accelerator and quarter. Other tools' files stay, as do runs that go on."""
     catalog, before = open_catalog(dataset), dataset.files()
     catalog.find(None)
-    recorded = [run for run in catalog.runs if run.manifest]
-    quarters = {run.run_id: f"{run.ordered_at.year:04}q{(run.ordered_at.month + 2) // 3}" for run in recorded}
-    going_on = [run.run_id for run in recorded if _goes_on(run)]
+    ours = [run for run in catalog.runs if run.manifest or run.is_import]
+    quarters = {run.run_id: f"{run.ordered_at.year:04}q{(run.ordered_at.month + 2) // 3}" for run in ours}
+    going_on = [run.run_id for run in ours if run.manifest and _goes_on(run)]
     ended = {run_id: quarter for run_id, quarter in quarters.items() if run_id not in going_on}
     damaged = _merge_all(dataset, before, ended, into_archives=True)
     for file in filter(_is_stray, before):

@@ -20,7 +20,8 @@ from orchestrator.results.schema import PARTITION_COLUMNS, REQUIRED_COLUMNS, SCH
 PATH = "path"  # a column that may be asked for beside the schema's: the file that holds the row
 NOT_RESULTS = "it holds no results"  # the cause of a file that is someone's own table, and no damaged one
 
-_FILES_PER_BATCH = 128
+_BYTES_PER_BATCH = 2**21  # of files on a disk. Larger batches cost more in fresh memory than they save in calls
+_OBJECTS_PER_BATCH = 8
 
 Wanted = tuple[str | None, DataFile]  # with the id of its run, if it is one of ours
 
@@ -53,22 +54,25 @@ def read_runs(
         reading = _read_batch(dataset, batch, schema)
         return Reading(reduce(reading.table), reading.damaged)
 
-    batches = list(_batches(folders.values(), _FILES_PER_BATCH if dataset.is_local else 8))
+    batches = list(_batches(folders.values(), dataset.is_local))
     return joined(dataset.in_parallel(read, batches) or [Reading(reduce(schema.empty_table()))])
 
 
 def joined(readings: Sequence[Reading]) -> Reading:
     damaged = {path: cause for reading in readings for path, cause in reading.damaged.items()}
-    return Reading(pa.concat_tables(reading.table for reading in readings), damaged)
+    return Reading(pa.concat_tables((reading.table for reading in readings), promote_options="permissive"), damaged)
 
 
-def _batches(folders: Iterable[list[Wanted]], size: int) -> Iterator[list[list[Wanted]]]:
-    batch, files = [], 0
+def _batches(folders: Iterable[list[Wanted]], is_local: bool) -> Iterator[list[list[Wanted]]]:
+    batch, load = [], 0.0
     for folder in folders:
         batch.append(folder)
-        if (files := files + len(folder)) >= size:
+        sizes = {file.path: file.size for _, file in folder}
+        if (
+            load := load + (sum(sizes.values()) / _BYTES_PER_BATCH if is_local else len(sizes) / _OBJECTS_PER_BATCH)
+        ) >= 1:
             yield batch
-            batch, files = [], 0
+            batch, load = [], 0
     yield from [batch] * bool(batch)
 
 
@@ -104,7 +108,8 @@ def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) 
         with _opened(dataset, file) as source:
             reader = pq.ParquetReader()
             reader.open(source, pre_buffer=file.rows is not None and not dataset.is_local)
-            if layout != (its := (reader.metadata.schema, file.host is None, file.accelerator is None)):
+            # Not `metadata.schema`, which makes a cycle, and so keeps each file's large footer until a collection.
+            if layout != (its := (pq.ParquetSchema(reader.metadata), file.host is None, file.accelerator is None)):
                 layout, places = its, _column_places(reader, file, schema.names)
             tables.append(_rows_of(reader, places, [piece.rows for piece in pieces if piece.rows is not None]))
         origins.append(file)

@@ -14,13 +14,14 @@ import pyarrow as pa
 from orchestrator.errors import UsageError
 from orchestrator.results import manifest as manifests
 from orchestrator.results.dataset import DataFile, Dataset
-from orchestrator.results.index import Sighted, index_of, sighted_in
+from orchestrator.results.index import Sighted, index_of
 from orchestrator.results.layout import DIGESTS, digest_of, files_by_run
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.read import NOT_RESULTS, Reading, joined, read_runs
 from orchestrator.words import some_of
 
 CLOCKS_DIFFER_BY = timedelta(days=1)  # another tool may store local time
+IMPORT_TAG = ("source", "import")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Run:
         """Changes when the run gains or loses rows, and not when its files are merged."""
         files = sum(map(digest_of, (*self.own_files, *self.other_files))) % DIGESTS
         return hashlib.sha256(repr((files, self.summary.finished, len(self.hosts))).encode()).hexdigest()[:16]
+
+    @property
+    def is_import(self) -> bool:
+        return IMPORT_TAG in (self.summary.tags or {}).items()
 
     @property
     def knows_its_place(self) -> bool:
@@ -125,24 +130,21 @@ def open_catalog(dataset: Dataset) -> Catalog:
             runs[run_id] = _recorded_run(manifest, files.get(run_id, ()), hosts)  # type: ignore[arg-type]
         if run_id not in runs:
             damaged[manifests.record_path(run_id, ".json")] = "it is not the record of a run"
-    for unrecorded, own in files.items():
-        if unrecorded in runs:
-            continue
-        if all(file.rows is None for file in own):  # another tool may name its files as we do
-            others += own
-        else:
-            sighted, unread = sighted_in(dataset, {unrecorded: own})
-            damaged |= unread
-            runs |= {each.run_id: replace(_indexed_run(sighted), own_files=own) for each in sighted[:1]}
-    if others:
+    unrecorded = {run_id: own for run_id, own in files.items() if run_id not in runs}
+    if others := [*others, *(file for own in unrecorded.values() for file in own)]:
         index, unread = index_of(dataset, others)
+        if unread and unread.keys() - {file.path for file in dataset.files()}:  # merged meanwhile
+            return open_catalog(dataset)
         if strays := sorted(path for path, cause in unread.items() if cause == NOT_RESULTS):
             notes.append(f"Left out, since {NOT_RESULTS}: {some_of(strays)}")
         damaged |= {path: cause for path, cause in unread.items() if cause != NOT_RESULTS}
         by_path = {file.path: file for file in others}
         for run_id, sighted in index.items():
-            holding = [by_path[path] for path in sorted({each.path for each in sighted})]
-            runs[run_id] = replace(runs.get(run_id) or _indexed_run(sighted), other_files=holding)
+            run, named = runs.get(run_id) or _indexed_run(sighted), unrecorded.get(run_id, ())
+            if named and (run.is_import or any(file.rows for file in named)):  # another tool may name files as we do
+                run = replace(run, own_files=named)
+            holding = {each.path for each in sighted} - {file.path for file in run.own_files}
+            runs[run_id] = replace(run, other_files=[by_path[path] for path in sorted(holding)])
     return Catalog(dataset, _in_order(list(runs.values()), notes), damaged, notes)
 
 

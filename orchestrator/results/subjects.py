@@ -6,18 +6,20 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.hardware import expectations
+from orchestrator.results.large import without_repeats
 from orchestrator.results.schema import INVENTORY_FAMILY
-from orchestrator.results.texts import alike, filled, plain, spelled, swapped
+from orchestrator.results.texts import alike, filled, kinds_of, looked_up, plain, spelled, swapped
 
 DEVICE = ["host", "device_id"]
 WORK = ["family", "case_name", "family_version"]
 FAR_END = ["peer_host", "peer_device_id", "peer_port"]
+VERSIONS = ("driver_version", "software")
 _DESCRIBING = ("card", "accelerator", "device_index", "device_kind")
 
 
 def with_cards(*runs: pd.DataFrame) -> list[pd.DataFrame]:
     """Adds the `card` that follows a device from host to host: its id, with its host where ids start anew on each."""
-    places = pd.concat(plain(rows[["run_id", *DEVICE]].drop_duplicates()) for rows in runs).drop_duplicates()
+    places = pd.concat(plain(without_repeats(rows[["run_id", *DEVICE]])) for rows in runs).drop_duplicates()
     repeated = places.device_id[places.duplicated(["run_id", "device_id"])]
     own = ((rows, rows.device_id.isin(repeated)) for rows in runs)
     cards = alike(*(swapped(r.device_id, its, spelled(r.loc[its, DEVICE], "{}/{}")) for r, its in own))
@@ -35,7 +37,7 @@ def with_subjects(rows: pd.DataFrame) -> pd.DataFrame:
         is_link & pd.Series.ne(*alike(rows.peer_host, rows.host)) & (rows.peer_host.notna() | rows.port.notna())
     )
     near = swapped(rows.device_id, (rows.subject == "host") | is_network, filled(rows.port.where(is_link), ""))
-    lanes = rows.accelerator.map(expectations.LANES_BY_DESIGN).astype(float)
+    lanes = looked_up(rows.accelerator, pd.Series(expectations.LANES_BY_DESIGN, dtype="float32"))
     is_narrow = (rows.pcie_width == lanes) & (rows.unit == "GB/s") & (rows.bound_by != "device")
     model = swapped(rows.accelerator, is_narrow, rows.accelerator.cat.rename_categories("{} on fewer lanes".format))
     if "allowance" in rows and (rows.allowance != "").any():
@@ -58,13 +60,34 @@ def devices_of(rows: pd.DataFrame, *also_by: str) -> pd.DataFrame:
         is_device=(rows.subject != "host") | rows.device_index.notna() | rows.device_kind.notna(),
         withheld=rows.withheld_devices.fillna(0).replace(-1, math.inf),
     )
+    rows = without_repeats(rows)
     rows = rows[rows.is_device | ~rows.groupby([*also_by, "host"]).is_device.transform("any")]
     summary = dict.fromkeys(_DESCRIBING, "first")
     summary |= {"is_stand_in": "any", "is_device": "any", "on_cpu": "any", "withheld": "min"}
     return plain(rows.groupby([*also_by, *DEVICE], as_index=False).agg(summary))
 
 
-def who_of(rows: pd.DataFrame, host: pd.Series) -> pd.Series:
+def setup_of(rows: pd.DataFrame) -> pd.Series:
+    """A number that rows share if they have the same software, in whichever run."""
+    return pd.util.hash_pandas_object(rows[list(VERSIONS)], index=False).astype("int32")
+
+
+def matched(measured: pd.DataFrame, history: pd.DataFrame, rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Adds a number to both for `who` was measured, and to the history the `work` of each rate, or else -1.
+
+    Both have a `card`, and the run's `rows` tell which host now holds each.
+    """
+    earlier, keys = with_subjects(history), ["peer_model", *WORK, "unit", "subject"]
+    home = filled(looked_up(earlier.card, rows.groupby("card").host.first()), earlier.host)
+    who, then = (each.cat.codes for each in alike(_who_of(measured, measured.host), _who_of(earlier, home)))
+    kinds, distinct = kinds_of(earlier[keys])
+    works = plain(measured.loc[~measured.work.duplicated(), [*keys, "work"]])
+    work = plain(distinct).merge(works, how="left").work.fillna(-1).to_numpy("int32")[kinds]
+    work[~has_rate(history)] = -1
+    return measured.assign(who=who), history.assign(who=then, work=work, attempt=earlier.attempt)
+
+
+def _who_of(rows: pd.DataFrame, host: pd.Series) -> pd.Series:
     """What follows a subject from run to run. A port's past is its best, whoever its partner was."""
     is_other = rows.subject != "device"
     names = rows.loc[is_other, ["near", "peer_device_id"]].assign(host=host[is_other])

@@ -5,10 +5,14 @@ differ: these functions do that.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+
+from orchestrator.results.large import held_once, shrunk
+
+_SPARSE = 8  # possible numbers for each row, up to which a table of them all is quicker than hashing
 
 
 def coded(column: pd.Series) -> pd.Series:
@@ -70,18 +74,57 @@ def spelled(rows: pd.DataFrame, form: str) -> pd.Series:
 
 def kinds_of(rows: pd.DataFrame) -> tuple[np.ndarray, pd.DataFrame]:
     """The distinct rows, and for each row the place of its like among them."""
-    kinds = rows.groupby(list(rows.columns), dropna=False, sort=False).ngroup().to_numpy()
-    return kinds, rows[~pd.Index(kinds).duplicated()]
+    kinds = numbered(rows).to_numpy()
+    firsts = np.full(kinds.max(initial=-1) + 1, len(kinds))
+    np.minimum.at(firsts, kinds, np.arange(len(kinds)))
+    return kinds, rows.take(firsts)
 
 
-def stacked(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """As `pd.concat`, with a new index."""
-    frames = [frame for frame in frames if len(frame)] or frames[-1:]
-    names = [name for name, column in frames[0].items() if _is_coded(column)] if len(frames) > 1 else []
-    same = {name: alike(*(frame.get(name, all_of(None, frame.index)) for frame in frames)) for name in names}
-    return pd.concat(
-        [f.assign(**{name: same[name][n] for name in same}) for n, f in enumerate(frames)], ignore_index=True
-    )
+def numbered(rows: pd.DataFrame) -> pd.Series:
+    """For each row its place among the distinct ones, sorted with nulls last: `ngroup`, several times faster."""
+    places, size = np.zeros(len(rows), np.int64), 1
+    for _, column in rows.items():
+        values = column.array.codes if _is_coded(column) else column.to_numpy()
+        if not values.strides[0] or (values == values[:1]).all():
+            continue
+        codes, names = (values, column.dtype.categories) if _is_coded(column) else pd.factorize(values, sort=True)
+        if size * len(names) > _SPARSE * len(rows):
+            places, size = _dense(places, size)
+        if codes.min() < 0:
+            codes = np.where(codes < 0, np.int32(len(names)), codes)
+        places = places.astype(np.int64, copy=False)
+        places *= len(names) + 1
+        places += codes
+        size *= len(names) + 1
+    return pd.Series(_dense(places, size)[0], rows.index, copy=False)
+
+
+def _dense(places: np.ndarray, size: int) -> tuple[np.ndarray, int]:
+    """Numbers below `size` without their gaps, and how many there are."""
+    if size > _SPARSE * len(places):
+        places, distinct = pd.factorize(places, sort=True, size_hint=1024)
+        return places.astype(np.int32), len(distinct)
+    ranks = np.zeros(size, np.int32)
+    ranks[places] = 1
+    np.cumsum(ranks, out=ranks)
+    return ranks[places] - 1, int(ranks[-1])
+
+
+def stacked(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """As `pd.concat`, with a new index, and `shrunk`. Frames that nothing else holds are let go a column at a time."""
+    held = list(frames)
+    held = [frame for frame in held if len(frame)] or held[-1:]
+    if len(held) == 1:
+        return shrunk(held[0].reset_index(drop=True))
+    rests, whole = [(frame.index, dict(frame.items())) for frame in held], {}
+    del held
+    for name, like in ((name, rest[name]) for _, rest in rests for name in list(rest)):
+        own = [
+            rest.pop(name) if name in rest else pd.Series(None, index, like.dtype if like.dtype.kind in "OM" else "f4")
+            for index, rest in rests
+        ]
+        whole[name] = held_once(pd.concat(alike(*own) if _is_coded(like) else own, ignore_index=True))
+    return pd.DataFrame(whole, copy=False)
 
 
 def plain(rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,8 +1,9 @@
 """All that the dataset knows of one device, on whichever host it was."""
 
+import functools
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -22,8 +23,8 @@ from orchestrator.results.history import on_hosts
 from orchestrator.results.runs import Catalog, Run, open_catalog
 from orchestrator.results.schema import INVENTORY_FAMILY, SCHEMA
 from orchestrator.results.texts import plain
-from orchestrator.status.journal import has_gone, run_records
-from orchestrator.status.now import DeviceStatus, fleet_status
+from orchestrator.status.journal import RunRecord, has_gone, run_records
+from orchestrator.status.now import DeviceStatus, status_of
 from orchestrator.words import follows_card, is_device
 
 MAX_EXHIBITS = 3  # runs whose rows are set beside the peers'
@@ -63,8 +64,9 @@ def open_dossier(
     dataset: Dataset, name: str, overrides: Mapping[str, Any] | None = None, expect: Sequence[Expected] = ()
 ) -> Dossier:
     """`host:index` is the card that was last in that place."""
-    status, catalog = fleet_status(dataset, overrides=overrides, expect=expect), open_catalog(dataset)
-    visits = _visits(catalog, name, overrides, expect)
+    catalog, decisions = open_catalog(dataset), load_decisions(dataset)
+    status = status_of(catalog, decisions, overrides=overrides, expect=expect)
+    visits = _visits(catalog, name, functools.partial(run_records, catalog, overrides, expect, decisions))
     latest = visits[-1].device
     standing = next((d for d in status.devices if (d.host, d.device_id) == (latest.host, latest.device_id)), None)
     flagged = [visit for visit in visits if any(f.family != INVENTORY_FAMILY for f in visit.device.findings)]
@@ -80,20 +82,17 @@ def open_dossier(
     raising, rated = {getattr(finding, "run_id", None) for finding in findings}, set(rows.run_id[rows.value > 0])
     shown = [visit for visit in flagged if visit.run.run_id in raising] or flagged[-1:]
     shown = (shown or [visit for visit in visits if visit.run.run_id in rated][-1:])[-MAX_EXHIBITS:]
-    decisions = load_decisions(dataset)
     audits = (review.review_of(catalog, visit.run, overrides, expect, decisions).audit for visit in shown)
     exhibits = [Exhibit(visit, plain(audit.measurements)) for visit, audit in zip(shown, audits, strict=True)]
     commands = dict.fromkeys(command for visit in shown or visits[-1:] for command in _commands(visit, rows))
     return Dossier(visits, standing, findings, rows, exhibits, list(commands), status.damaged_files | reading.damaged)
 
 
-def _visits(
-    catalog: Catalog, name: str, overrides: Mapping[str, Any] | None, expect: Sequence[Expected]
-) -> list[Visit]:
-    for start in (max(len(catalog.runs) - _LATELY, 0), 0):
+def _visits(catalog: Catalog, name: str, records: Callable[..., Iterator[RunRecord]]) -> list[Visit]:
+    for start in dict.fromkeys(max(len(catalog.runs) - latest, 0) for latest in (1, _LATELY, len(catalog.runs))):
         if named := [
             (each.device.host, each.device.device_id)
-            for record in run_records(catalog, overrides, expect, start=start)
+            for record in records(start=start)
             for each in record.sightings
             if is_device(name, each.device.host, each.device.device_id, each.device.device_index, each.serial)
             and not has_gone(each.device)
@@ -107,7 +106,7 @@ def _visits(
     runs = {run.run_id: run for run in catalog.runs}
     return [
         Visit(runs[record.run_id], record.at, each.device)
-        for record in run_records(catalog, overrides, expect, device_id=device_id)
+        for record in records(device_id=device_id)
         for each in record.sightings
         if each.device.device_id == device_id and (each.device.host == host or follows_card(device_id))
         if not any(finding.kind == "replaced" for finding in each.device.findings)

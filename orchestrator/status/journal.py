@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator import review
 from orchestrator.acceptance.rails import Rails, rails_of
+from orchestrator.audit import measurements
 from orchestrator.audit.findings import CaseKey, DeviceVerdict
 from orchestrator.errors import UsageError
 from orchestrator.hardware.found import UNKNOWN_MODEL
@@ -23,8 +24,8 @@ from orchestrator.plan.expect import Expected
 from orchestrator.plan.families import HEALTH
 from orchestrator.results.decisions import Decisions, load_decisions
 from orchestrator.results.frames import grouped, headline_rates, records
-from orchestrator.results.imports.store import is_import
 from orchestrator.results.runs import Catalog, Run
+from orchestrator.results.shelf import Shelf
 from orchestrator.results.texts import filled
 from orchestrator.status import proof
 
@@ -98,9 +99,10 @@ def run_records(
     contents, alike, cards = _contents(catalog, checks), dict[str, RunRecord](), set[tuple[str, str]]()
     is_configured, chain = bool(overrides or expect), grounds(overrides, expect)
     skipped: list[tuple[Run, str]] = []  # with their keys
+    shelf = Shelf(**vars(catalog), columns=measurements.COLUMNS)
 
     def audited(run: Run, key: str, to_beat: Mapping[str, float]) -> RunRecord:
-        record = _record(key, review.review_of(catalog, run, overrides, expect, decisions), catalog, to_beat)
+        record = _record(key, review.review_of(shelf, run, overrides, expect, decisions), catalog, to_beat)
         with contextlib.suppress(UsageError):  # a read-only dataset does without
             if not record.damaged:
                 catalog.dataset.write(_path(run, is_configured), _as_lines(record))
@@ -238,6 +240,6 @@ def _record(key: str, reviewed: review.Review, catalog: Catalog, to_beat: Mappin
     damaged = {path: cause for path, cause in reviewed.audit.damaged_files.items() if path not in catalog.damaged}
     run, limits = reviewed.run, ({**to_beat, **proof.rates_to_beat(measured)}, proof.untold_terms(reviewed.evidence))
     at, has_rates = run.summary.started_at, len(measured) > 0
-    is_ours = has_rates and not is_import(run)
+    is_ours = has_rates and not run.is_import
     more = *limits, is_ours, rails_of(rows, reviewed.evidence.expect)
     return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, damaged, *more)

@@ -14,9 +14,9 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.expect import Expected, names_of
 from orchestrator.plan.host_lists import expand, fold_hosts, is_glob, matches_any
 from orchestrator.results.dataset import Dataset
-from orchestrator.results.decisions import load_decisions
+from orchestrator.results.decisions import Decisions, load_decisions
 from orchestrator.results.frames import grouped
-from orchestrator.results.runs import open_catalog
+from orchestrator.results.runs import Catalog, open_catalog
 from orchestrator.results.schema import INVENTORY_FAMILY
 from orchestrator.status.checkpoint import hosts_today
 from orchestrator.status.proof import is_passing_obstacle
@@ -78,7 +78,19 @@ def fleet_status(
     expect: Sequence[Expected] = (),
     now: datetime | None = None,
 ) -> Status:
-    now, catalog, decisions = now or datetime.now(UTC), open_catalog(dataset), load_decisions(dataset)
+    return status_of(open_catalog(dataset), load_decisions(dataset), hosts, max_age, overrides, expect, now)
+
+
+def status_of(
+    catalog: Catalog,
+    decisions: Decisions,
+    hosts: Sequence[str] = (),
+    max_age: timedelta = MAX_AGE,
+    overrides: Mapping[str, Any] | None = None,
+    expect: Sequence[Expected] = (),
+    now: datetime | None = None,
+) -> Status:
+    now, dataset = now or datetime.now(UTC), catalog.dataset
     latest, damaged = catalog.find(None), catalog.damaged | decisions.damaged
     fleet, unread = hosts_today(catalog, overrides, expect, decisions)
     damaged |= unread

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator import review
-from orchestrator.results import cache, frames, history
+from orchestrator.results import cache, history, large
 from orchestrator.results import manifest as manifests
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.merge import merge_run
@@ -180,11 +180,13 @@ def test_a_run_is_graded_again_at_its_end_only_if_a_retest_added_a_rate(
 def test_the_frames_of_a_large_fleet_give_the_same_audit(tmp_path, monkeypatch):
     dataset = Dataset(tmp_path)
     for run, slow in ((1, 790), (99, 600)):
-        record(dataset, fleet([slow] + [790] * 9, run=run, per_host=2, temperature_c=90, ecc_uncorrected=0))
+        shared = {"run": run, "per_host": 2, "temperature_c": 90, "ecc_uncorrected": 0}
+        record(dataset, fleet([slow] + [790] * 9, **shared) + fleet(range(500, 510), case_name="other", **shared))
     usual = audit_run(dataset, "r99")[0]
-    monkeypatch.setattr(frames, "_LARGE", 1)
-    large = audit_run(dataset, "r99")[0]
-    assert large == usual and large.measurements.equals(usual.measurements) and large.hosts_to_drain() == ["gpu-0"]
+    monkeypatch.setattr(large, "_LARGE", 1)
+    monkeypatch.setattr(large, "_PART", 5)
+    audit = audit_run(dataset, "r99")[0]
+    assert audit == usual and audit.measurements.equals(usual.measurements) and audit.hosts_to_drain() == ["gpu-0"]
 
 
 @pytest.mark.parametrize("write", [record, lambda dataset, rows: store(dataset.root, rows)])

@@ -16,9 +16,8 @@ from orchestrator.results.imports.cards import KnownCards
 from orchestrator.results.imports.files import Source
 from orchestrator.results.imports.rows import rows_of
 from orchestrator.results.imports.text import parse_time
-from orchestrator.results.runs import CLOCKS_DIFFER_BY, Catalog, Run, open_catalog, parse_pairs
+from orchestrator.results.runs import CLOCKS_DIFFER_BY, IMPORT_TAG, Catalog, Run, open_catalog, parse_pairs
 
-TAG = ("source", "import")
 ONE_RUN_WITHIN = timedelta(hours=12)
 _STEP, _JUST_BEFORE = timedelta(milliseconds=1), timedelta(minutes=1)
 
@@ -53,7 +52,7 @@ def import_files(
     if sources and sources[-1].time > datetime.now(UTC) + CLOCKS_DIFFER_BY:
         raise UsageError(f"{sources[-1].path} is dated {sources[-1].time:%F}, in the future: give the true --time")
     catalog = open_catalog(dataset)
-    measured = [run for run in catalog.runs if not is_import(run)]
+    measured = [run for run in catalog.runs if not run.is_import]
     latest, known, stored = measured[-1] if measured else None, KnownCards(catalog, measured), _stored(catalog, sources)
 
     imported, rows = [], list[Row]()
@@ -64,7 +63,7 @@ def import_files(
             # By host, since each has a file of its own, and an import that was killed may have written some.
             new = {name for name in source.hosts if (source.digest, name) not in stored}
             stored |= {(source.digest, name): run_id for name in new}
-            shared = {"run_id": run_id, "measured_at": at, "tags": json.dumps(dict([TAG]))}
+            shared = {"run_id": run_id, "measured_at": at, "tags": json.dumps(dict([IMPORT_TAG]))}
             added = [row | shared for row in rows_of(source, accelerator, known) if row["host"] in new] if new else []
             rows += added
             described = source.path, sorted({family for family, _ in source.results}), source.hosts
@@ -87,14 +86,10 @@ def _given_time(time: str | datetime | None) -> datetime | None:
         raise UsageError(f"--time is `now`, or such as 2025-03-31T22:15:00Z, not {time!r:.60}") from None
 
 
-def is_import(run: Run) -> bool:
-    return TAG in (run.summary.tags or {}).items()
-
-
 def _stored(catalog: Catalog, sources: Sequence[Source]) -> dict[tuple[str, str], str]:
     """The run that holds each digest and host, of the imports that these files could repeat."""
     hosts = {host for source in sources for host in source.hosts}
-    runs = [run for run in catalog.runs if is_import(run) and not hosts.isdisjoint(run.hosts.values())]
+    runs = [run for run in catalog.runs if run.is_import and not hosts.isdisjoint(run.hosts.values())]
     if not runs:
         return {}
     columns = ("run_id", "host", "details")

@@ -5,7 +5,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from orchestrator import UsageError, audit_run, compare_runs, import_files, read_results
+from orchestrator.results import cache
 from orchestrator.results.dataset import Dataset
+from orchestrator.results.merge import compact
+from orchestrator.results.runs import open_catalog
+from orchestrator.results.sql import run_query
 from tests.results.imports.outputs import dcgm, dcgm_3, nccl, nvbandwidth, nvbandwidth_json, superbench
 
 PERSISTENCE = {"error_id": 29, "error_severity": 5, "warning": "It is disabled."}
@@ -63,6 +67,22 @@ def test_a_file_that_names_no_host_needs_one(site):
     with pytest.raises(UsageError, match="--host"):
         site.take(nccl(hosts=["localhost"]))
     assert [site.take(dcgm(), host=name)[0].rows for name in ("a", "b", "a")] == [4, 4, 0]
+
+
+def test_compacted_imports_are_judged_as_before_and_still_stored_once(site, monkeypatch):
+    monkeypatch.setattr(cache, "MIN_FILES", 1)
+    files, dataset = [site.file(nccl(), day(0)), site.file(dcgm(), day(3))], Dataset(site.results)
+    import_files(files, site.results, host="gpu-a", accelerator="H100-SXM")
+    before = open_catalog(dataset)
+    audits, rows = [audit_run(site.results, run.run_id) for run in before.runs], len(read_results(site.results))
+    assert (len(before.runs), compact(dataset).files_after) == (2, 1)
+    assert [(r.summary, r.fingerprint) for r in open_catalog(dataset).runs] == [
+        (r.summary, r.fingerprint) for r in before.runs
+    ]
+    assert [audit_run(site.results, run.run_id) for run in before.runs] == audits
+    assert before.read(before.runs, ["run_id"]).table.num_rows == rows  # though its files have gone
+    assert [each.rows for each in import_files(files, site.results, host="gpu-a", accelerator="H100-SXM")] == [0, 0]
+    assert run_query(dataset, "select count(*) as n from results").table["n"].to_pylist() == [rows]
 
 
 def test_an_import_that_was_killed_is_completed(site):
