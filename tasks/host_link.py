@@ -11,6 +11,7 @@ from tasks.shared.ranks import join
 from tasks.spec import LANE_GB_PER_S, MIB, Case, Device, Judging, Subject, Sustained, Unavailable, Workload, WrongResult
 
 VERSION = 1
+SHARES_PROCESS = True
 KINDS = ("cuda", "rocm")
 
 DIRECTIONS = ("h2d", "d2h", "both")
@@ -62,10 +63,6 @@ def _judging(direction: str, mib: int) -> Judging:
         return Judging(spread=0.10, bound_by="host")
     # It depends on the slot, and on what else uses the host's memory.
     return Judging(spread=0.04, bound_by="pcie", expectation="pcie" if mib >= LARGE_MIB else None)
-
-
-def warm_up(cases: list[Case], device: Device) -> None:
-    import torch  # noqa: F401
 
 
 def prepare(case: LinkCase, device: Device) -> Workload:

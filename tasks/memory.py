@@ -11,6 +11,7 @@ from tasks.settings import BaseSettings, Many, Whole, one_of
 from tasks.spec import MIB, Case, Device, Judging, Workload, WrongResult
 
 VERSION = 1
+SHARES_PROCESS = True
 
 BUFFERS = {"copy": 2, "triad": 3}  # each is read or written once per step
 SCALE = 2.0  # a power of two, so that a triad gives the same bits with and without a fused multiply-add
@@ -57,10 +58,6 @@ def _default_mib(device: Device) -> int:
     wanted_mib = max(256, 32 * (device.cores or 1)) if device.kind == "cpu" else 4096
     room_mib = device.memory_bytes / MIB / 10 or 1024  # NVML gives no size for memory that is shared with the host
     return 2 ** int(math.log2(min(wanted_mib, 4096, room_mib)))
-
-
-def warm_up(cases: list[Case], device: Device) -> None:
-    import torch  # noqa: F401
 
 
 def prepare(case: MemoryCase, device: Device) -> Workload:

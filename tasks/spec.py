@@ -1,6 +1,7 @@
 """What a family is given (a device) and what it hands back (cases and workloads)."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -12,6 +13,9 @@ Bound = Literal["device", "pcie", "fabric", "host"]
 Expectation = Literal["matmul", "bandwidth", "pcie", "nvlink"]
 Chart = Literal["sweep", "ladder", "speedup", "mfu"]
 Action = Literal["none", "retest", "fix-config", "reset-gpu", "reboot", "inspect", "replace"]
+Away = Callable[
+    [], AbstractContextManager[None]
+]  # within it, a rehearsal leaves the device to the family that measures
 
 MIB, GIB = 2**20, 2**30
 LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}  # by PCIe generation, one way

@@ -12,11 +12,21 @@ THREADS = 1024
 def loss_and_gradient(logits: torch.Tensor, labels: torch.Tensor, vocabulary: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean loss over the first `vocabulary` columns, and its gradient, which takes the place of `logits`."""
     logits = logits.contiguous()
-    rows, columns = logits.shape
-    losses = torch.empty(rows, dtype=torch.float32, device=logits.device)
-    warps = THREADS // (64 if torch.version.hip else 32)
-    _one_row[(rows,)](logits, labels.contiguous(), losses, 1 / rows, vocabulary, columns, BLOCK, num_warps=warps)
+    losses = torch.empty(len(logits), dtype=torch.float32, device=logits.device)
+    _launch(logits, labels.contiguous(), losses, vocabulary)
     return losses.mean(), logits
+
+
+def compile_ahead(vocabulary: int, columns: int) -> None:
+    """For bf16 logits. With no rows, nothing runs on the GPU."""
+    logits, labels, losses = (torch.empty(0, dtype=t, device="cuda") for t in (torch.bfloat16, torch.long, torch.float))
+    _launch(logits.view(0, columns), labels, losses, vocabulary)
+
+
+def _launch(logits: torch.Tensor, labels: torch.Tensor, losses: torch.Tensor, vocabulary: int) -> None:
+    rows, columns = logits.shape
+    warps = THREADS // (64 if torch.version.hip else 32)
+    _one_row[(rows,)](logits, labels, losses, 1 / max(rows, 1), vocabulary, columns, BLOCK, num_warps=warps)
 
 
 @triton.jit

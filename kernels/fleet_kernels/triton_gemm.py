@@ -121,21 +121,24 @@ def suits_tma(*matrices: torch.Tensor) -> bool:
     return all(matrix.shape[1] * matrix.itemsize % 16 == 0 for matrix in matrices)
 
 
-def bind(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Callable[[], None]:
+def bind(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, is_idle: bool = False) -> Callable[[], None]:
+    """A launch that `is_idle` compiles the kernel, and runs none of it."""
     capability = None if torch.version.hip else torch.cuda.get_device_capability(a.device)
     cores = torch.cuda.get_device_properties(a.device).multi_processor_count
-    return bind_with(choose(capability, suits_tma(a, b, c), c.itemsize), cores, a, b, c)
+    return bind_with(choose(capability, suits_tma(a, b, c), c.itemsize), cores, a, b, c, is_idle)
 
 
-def bind_with(config: Config, cores: int, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Callable[[], None]:
+def bind_with(
+    config: Config, cores: int, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, is_idle: bool = False
+) -> Callable[[], None]:
     (m, k), n = a.shape, len(b)
     tiles = triton.cdiv(m, config.tile[0]) * triton.cdiv(n, config.tile[1])
     # The fewest programs that need no more waves: an SM that rests leaves its power to the others.
     programs = triton.cdiv(tiles, triton.cdiv(tiles, cores))
     options = constants(config, programs) | {"num_warps": config.warps, "num_stages": config.stages}
-    kernel, operands = pointer_kernel[(tiles,)], [a, b, c]
+    kernel, operands = pointer_kernel[(0 if is_idle else tiles,)], [a, b, c]
     if config.tma:
-        kernel = tma_kernel[(programs,)]
+        kernel = tma_kernel[(0 if is_idle else programs,)]
         operands = [
             TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], box)
             for matrix, box in zip(operands, boxes(config), strict=True)

@@ -15,7 +15,7 @@ from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.node_task import Mailbox, run_on_node
 from orchestrator.fleet.reserve import TaskOptions
 from orchestrator.fleet.survey import describe_ray_error, living_node_ids, own_fault
-from orchestrator.fleet.work import Assignment, Ledger
+from orchestrator.fleet.work import Assignment, Ledger, upcoming
 from orchestrator.plan.model import Limits
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.results.outcome import Outcome
@@ -97,14 +97,13 @@ class Scheduler:
 
     def _start_next(self, name: str) -> None:
         while self._queues[name]:
-            ledger = Ledger(self._queues[name].popleft(), self._recorder)
+            ledger = Ledger(assignment := self._queues[name].popleft(), self._recorder)
             ledger.settle_known()
             ledger.settle_rest(Outcome("unavailable", STUCK_MESSAGE), only=self._stuck)
             if name in self.lost:
                 ledger.settle_rest(Outcome("unavailable", self.lost[name]))
             if job := ledger.job(self._limits, self._busy, self._env):
-                upcoming = (later.upcoming(self._busy | self._stuck) for later in self._queues[name])
-                job = replace(job, upcoming=tuple(filter(None, upcoming)))
+                job = replace(job, upcoming=upcoming([assignment, *self._queues[name]], self._busy | self._stuck))
                 number = next(self._numbers)
                 task = self._run_on_node.options(name=f"{job.family.family.name}@{name}", **self._options[name])
                 self._tasks[number] = _Task(task.remote(job, number, self._mailbox), ledger)

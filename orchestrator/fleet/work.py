@@ -1,7 +1,9 @@
 """Which cases each host has to run, and the bookkeeping by which each of them ends as exactly one row."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import UsageError
@@ -12,7 +14,7 @@ from orchestrator.results.outcome import Outcome
 from orchestrator.results.recorder import Recorder, check_storable
 from orchestrator.worker.faults import describe_fault
 from orchestrator.worker.jobs import Job, Rendezvous, Result, Upcoming
-from tasks.spec import ALONE, BETWEEN_HOSTS, Case, Device, Judging, Sustained
+from tasks.spec import ALONE, BETWEEN_HOSTS, Burst, Case, Device, Judging, Sustained
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,36 @@ class Assignment:
     def __len__(self) -> int:
         return sum(map(len, self.cases.values()))
 
-    def upcoming(self, left_out: Collection[str]) -> tuple[Upcoming, ...]:
-        """Only on NVIDIA's GPUs: a CPU's cores are all measured, and an AMD GPU lists whoever has loaded its driver."""
-        return tuple(
-            Upcoming(self.family, found)
-            for found in (self.host.usable if self.family.family.can_warm_up else ())
-            if found.device.kind == "cuda" and found.device.device_id not in left_out
-            if any(not case.skip and case.layout in ALONE for case in self.cases.get(found.device.device_id, ()))
-        )
+    def running(self, found: Found) -> list[Case]:
+        return [case for case in self.cases.get(found.device.device_id, ()) if not case.skip]
+
+
+def upcoming(work: Sequence[Assignment], left_out: Collection[str]) -> tuple[tuple[Upcoming, ...], ...]:
+    """Of a host's families after the first. Only on NVIDIA's GPUs: a CPU's cores are all measured, and an AMD GPU lists
+    whoever has loaded its driver."""
+    devices = [f for f in work[0].host.usable if f.device.kind == "cuda" and f.device.device_id not in left_out]
+
+    def has_room(found: Found) -> bool:
+        """For what rehearsals hold, beside the largest case."""
+        needs = (case.memory_bytes or math.inf for each in work for case in each.running(found) if case.layout in ALONE)
+        return max(needs, default=0) <= found.device.memory_bytes / 2
+
+    roomy = {found.device.device_id for found in devices if has_room(found)}
+
+    def of(later: Assignment) -> Iterator[Upcoming]:
+        family = later.family.family
+        for found in devices:
+            if alone := [case for case in later.running(found) if case.layout in ALONE]:
+                yield Upcoming(
+                    later.family,
+                    found,
+                    alone[0].framework,
+                    warms_up=family.can_warm_up,
+                    rehearses=family.can_rehearse and found.device.device_id in roomy,
+                    shares_process=family.shares_process(alone),
+                )
+
+    return tuple(filter(None, (tuple(of(later)) for later in work[1:])))
 
 
 def assign(plan: Plan, hosts: Iterable[Host]) -> list[Assignment]:
@@ -163,6 +187,7 @@ class Ledger:
             known_busy=frozenset(device_id for device_id in self._devices if device_id in known_busy),
             env=env,
             meetings=self._assignment.meetings,
+            shares_process=self._assignment.family.family.shares_process(itertools.chain(*outlines.values())),
         )
 
 
@@ -171,8 +196,10 @@ def _outline(case: Case, limits: Limits) -> Case:
     planned_s = timing.settle_s + timing.measure_s if isinstance(timing, Sustained) else 0
     return Case(
         name=case.name,
+        timing=Sustained() if planned_s else Burst(),  # only which of the two
+        framework=case.framework,
         layout=case.layout,
         keeps_ranks=case.keeps_ranks,
         timeout_s=(case.timeout_s or limits.case_timeout_s) + planned_s,
-        judging=Judging(bound_by=case.judging.bound_by),
+        judging=Judging(bound_by=case.judging.bound_by, series=case.judging.series),
     )

@@ -45,6 +45,11 @@ class Found:
         return self.device.model != UNKNOWN_MODEL
 
     @property
+    def may_run_beside_others(self) -> bool:
+        """Whether its process locks nothing that another device needs."""
+        return self.locks in (None, self.device.device_id)
+
+    @property
     def gets_cases(self) -> bool:
         return self.is_identified and not (self.problem and self.problem.bars_every_case)
 

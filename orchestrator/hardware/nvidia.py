@@ -176,6 +176,7 @@ def _discover_card(index: int, cuda_order: list[str]) -> list[Found]:
             pcie_width=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle) if has_pcie else None,
         ),
         resource="GPU",
+        locks=card_uuid if _ask(pynvml.nvmlDeviceGetComputeMode, handle) else None,  # 0 lets processes share it
         ray_ids=(str(cuda_order.index(card_uuid) if card_uuid in cuda_order else index), card_uuid),
         env={"CUDA_VISIBLE_DEVICES": card_uuid},
         serial=_ask(pynvml.nvmlDeviceGetSerial, handle) or None,

@@ -1,6 +1,7 @@
 """The program of the driver's process: it joins or starts Ray, carries out one request, and reports as it goes."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from orchestrator.launch.embedded import embedded_ray
 from orchestrator.launch.preload import importing_meanwhile
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.worker.faults import describe_fault
-from orchestrator.worker.processes import attach, await_turn
+from orchestrator.worker.processes import MARK_VARIABLE, attach, await_turn
 
 
 def main(request: Request, address: str | None, send: Callable[[object], None]) -> Ending:
@@ -31,10 +32,11 @@ def main(request: Request, address: str | None, send: Callable[[object], None]) 
             from orchestrator.fleet.survey import survey
 
             if request.run_id:
+                mark = {MARK_VARIABLE: os.environ.get(MARK_VARIABLE)}
                 with importing_meanwhile(
                     "pandas"
                 ):  # which Arrow wants for the first row, while the nodes start their processes
-                    measure_fleet(request, env, progress, interrupts, lambda: _ask_for_suspects(send))
+                    measure_fleet(request, {**env, **mark}, progress, interrupts, lambda: _ask_for_suspects(send))
                 return Ending()
             hosts = survey(request.plan, request.expected, progress.note)
             return Ending(devices=[_describe(host, found) for host in hosts for found in host.devices])

@@ -5,6 +5,8 @@ import os
 import site
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -13,6 +15,14 @@ from orchestrator.errors import UsageError
 from orchestrator.worker import processes
 
 FOLDER_PREFIX = "fleetmark-"
+# A node would wait two seconds for its agents to start and name their ports. They serve the dashboard and runtime
+# environments, and we use neither. It ends when they do, so a shell waits in the place of each. Their port is one on
+# loopback where nothing listens, and which only root could take.
+_IDLE = 'sh -c "while kill -0 $PPID; do sleep 1; done"'
+_PORTS = ("--metrics-agent-port", "--metrics_export_port", "--runtime_env_agent_port", "--dashboard_agent_listen_port")
+_WITHOUT_AGENTS = {"--dashboard_agent_command": _IDLE, "--runtime_env_agent_command": _IDLE} | dict.fromkeys(
+    _PORTS, "1"
+)
 _TPU_VARIABLES = {"TPU_ACCELERATOR_TYPE": "none", "TPU_NAME": "local", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "1x1"}
 
 
@@ -29,6 +39,11 @@ def embedded_ray() -> Iterator[Mapping[str, str | None]]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "none",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray to loopback
+            # There will be no agent to take metrics, or to set up an environment.
+            "RAY_enable_metrics_collection": "0",
+            "RAY_enable_core_worker_ray_event_to_aggregator": "0",
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",
             # On a TPU host, Ray asks Google's metadata service for each of these that is not set.
             **{name: os.environ.get(name, value) for name, value in _TPU_VARIABLES.items()},
         }
@@ -45,7 +60,7 @@ def embedded_ray() -> Iterator[Mapping[str, str | None]]:
 
 def _start(home: str) -> None:
     import ray
-    from ray._private import node
+    from ray._private import node, services
 
     # Even with no dashboard, Ray starts its process and waits two seconds for it, only to gather usage statistics.
     # That process is also the one that asks the clouds' metadata services where it runs. The autoscaler and the
@@ -56,7 +71,17 @@ def _start(home: str) -> None:
             f"Ray {ray.__version__} has no Node.{gone[0]}, so an embedded Ray might contact the outside: "
             "install the version of Ray that Fleetmark requires, or give --address"
         )
-    with mock.patch.multiple(node.Node, **unwanted):
+    start_process = services.start_ray_process
+
+    def start_without_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
+        if Path(command[0]).name == "raylet":
+            command = [*command, *map("=".join, _WITHOUT_AGENTS.items())]  # of two values, the later counts
+        return start_process(command, *arguments, **options)
+
+    with (
+        mock.patch.multiple(node.Node, **unwanted),
+        mock.patch.object(services, "start_ray_process", start_without_agents),
+    ):
         ray.init(
             address="local",
             num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core
@@ -64,6 +89,7 @@ def _start(home: str) -> None:
             include_dashboard=False,
             log_to_driver=False,
             _temp_dir=home,
+            _skip_env_hook=True,
         )
 
 
@@ -75,7 +101,7 @@ def _stop(others: set[psutil.Process]) -> None:
     for process in ours:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(ours, timeout=1)
+    psutil.wait_procs(ours.intersection(psutil.Process().children()), timeout=1)  # the others are not ours to reap
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ At arm's length, none of that reaches the screen or the exit status.
 
 import contextlib
 import fcntl
+import secrets
 import tempfile
 import time
 from pathlib import Path
@@ -14,11 +15,12 @@ from typing import IO
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Connected, Ending, Measured, Request
+from orchestrator.launch.fork_server import fork_server
 from orchestrator.report.progress import Progress
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.manifest import record_path
 from orchestrator.worker.bytecode import bytecode_variables
-from orchestrator.worker.processes import Process
+from orchestrator.worker.processes import MARK_VARIABLE, Process
 
 ATTACH_LIMIT_S = 24.0
 EMBEDDED_LIMIT_S = 180.0
@@ -26,8 +28,10 @@ STOP_LIMIT_S = 30.0
 
 
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
-    with _open_log(request) as log, interrupts.held():
-        process = Process("orchestrator.launch.driver_program", (request, address), bytecode_variables(), log)
+    env = {**bytecode_variables(), MARK_VARIABLE: secrets.token_hex(8)}
+    serving = fork_server(request.plan.families if request.run_id and not address else (), env)
+    with _open_log(request) as log, interrupts.held(), serving as way_to_server:
+        process = Process("orchestrator.launch.driver_program", (request, address), env | way_to_server, log)
         try:
             return _follow(process, request, address, progress, interrupts)
         finally:

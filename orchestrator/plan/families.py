@@ -15,7 +15,7 @@ from typing import Any
 from orchestrator.errors import UsageError
 from orchestrator.plan.names import HEALTH as HEALTH
 from tasks.settings import BaseSettings, resolve_name
-from tasks.spec import Case, Device, Workload
+from tasks.spec import Away, Case, Device, Workload
 
 # In the order in which they run.
 BUILT_IN = (
@@ -98,6 +98,17 @@ class Family:
 
     def warm_up(self, cases: list[Case], device: Device) -> None:
         self.module.warm_up(cases, device)
+
+    @property
+    def can_rehearse(self) -> bool:
+        return self.can_warm_up and callable(getattr(self.module, "rehearse", None))
+
+    def rehearse(self, cases: list[Case], device: Device, away: Away) -> None:
+        self.module.rehearse(cases, device, away)
+
+    def shares_process(self, cases: Iterable[Case]) -> bool:
+        """JAX never gives its memory back."""
+        return getattr(self.module, "SHARES_PROCESS", False) and all(case.framework != "jax" for case in cases)
 
     def prepare(self, case: Case, device: Device) -> Workload:
         return self.module.prepare(case, device)

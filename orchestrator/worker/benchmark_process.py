@@ -12,34 +12,50 @@ from orchestrator.hardware import pci
 from orchestrator.hardware.probe import open_sensors
 from orchestrator.hardware.sensors import Sensors
 from orchestrator.results.outcome import Outcome
-from orchestrator.worker import frameworks, peers
+from orchestrator.worker import frameworks, peers, rehearsal
 from orchestrator.worker.faults import UnfitWorkload, outcome_of, told_from_busy
 from orchestrator.worker.harness import run_case
 from orchestrator.worker.intruders import is_sibling
 from orchestrator.worker.jobs import Job, Ready, Refused, Upcoming, Warm, Warming
 from orchestrator.worker.processes import attach, await_turn
 from orchestrator.worker.telemetry import within_limit
-from tasks.spec import Device
+from tasks.spec import ALONE, Device
 
 
 def main(job: Job | Upcoming, send: Callable[[object], None]) -> None:
     if isinstance(job, Upcoming):
         send(Warming())
-        device = job.found.device
-        stay_near(device)
-        job.family.family.warm_up([case for case in job.family.cases(device) if not case.skip], device)
-        if frameworks.has_cuda_context():  # by some library's import; we would be an intruder on the device
+        if not _warm_up(job, send):
             return
         send(Warm())
-        job = cast(Job, await_turn())
+        job = await_turn()
+    assert isinstance(job, Job)
     try:
-        _work(job, send)
+        # The watch over the last case ends while we are still on the device. Then we are ended, or asked to stay.
+        while _work(job, send) and not await_turn() and rehearsal.can_be_shared(job.devices[0]):
+            frameworks.come_to_rest(job.queue[0].framework)
+            send(Warm())
+            job = cast(Job, await_turn())
     except (Exception, SystemExit) as error:
         outcome = outcome_of(error, declared_bytes=0, family=job.family.family)
         send(Refused(told_from_busy(outcome, [found.device for found in job.devices])))
 
 
-def _work(job: Job, send: Callable[[object], None]) -> None:
+def _warm_up(upcoming: Upcoming, send: Callable[[object], None]) -> bool:
+    """Says whether the process is fit to wait."""
+    device = upcoming.found.device
+    stay_near(device)
+    cases = [case for case in upcoming.family.cases(device) if not case.skip]
+    upcoming.family.family.warm_up(cases, device)
+    if frameworks.has_cuda_context():  # by some library's import; we would be an intruder on the device
+        return False
+    if upcoming.rehearses:
+        rehearsal.rehearse(upcoming, [case for case in cases if case.layout in ALONE], send)
+    return True
+
+
+def _work(job: Job, send: Callable[[object], None]) -> bool:
+    """Says whether the cases ran."""
     device, *others = devices = [found.device for found in job.devices]
     if not others:
         stay_near(device)
@@ -49,7 +65,7 @@ def _work(job: Job, send: Callable[[object], None]) -> None:
         what = f"needs all of the host's GPUs, and GPU {index} is in use" if others else "in use"
         message = f"{what} by another process (pid {', '.join(map(str, pids))}): stop it, then run with --resume"
         send(Refused(Outcome("unavailable", message), is_busy=True))
-        return
+        return False
     declared = {each.device_id: {case.name: case for case in job.family.cases(each)} for each in devices}
     own = {name: case for cases in reversed(declared.values()) for name, case in cases.items()}
     if lacking := [case.name for case in job.queue if case.name not in own]:
@@ -66,7 +82,7 @@ def _work(job: Job, send: Callable[[object], None]) -> None:
         # The rows of a process that drives several devices go to each of them, and must not carry another's sensors.
         outcome = run_case(job.family.family, case, device, None if others else sensors[device.index])
         send(told_from_busy(outcome, devices))
-    await_turn()  # which never comes: the watch over the last case ends while we are still on the device
+    return True
 
 
 def stay_near(device: Device, root: Path = pci.PCI_DEVICES) -> None:

@@ -48,6 +48,8 @@ def _open_in_torch(device: Device) -> None:
     if device.kind == "cpu":
         torch.set_num_threads(device.cores or 1)
         return
+    # We may have been moved to a part of the cores since torch counted them.
+    torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     vendor = VENDORS[device.kind]
     if not vendor.is_in_torch(torch.version):
         raise Unavailable(f"torch {torch.__version__} on this host is not built for {device.kind}: install one that is")
@@ -108,6 +110,16 @@ def start_case(case: Case, device: Device) -> None:
         torch.cuda.reset_peak_memory_stats()
     else:
         gc.collect(2 if case.framework == "jax" else 1)  # the young objects: a full search is slow with torch imported
+
+
+def come_to_rest(framework: str | None) -> None:
+    """Waits for torch's work on a GPU, and gives back the memory that it no longer uses."""
+    if framework == "torch":
+        import torch
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
 
 def peak_memory_bytes(case: Case, device: Device) -> int | None:

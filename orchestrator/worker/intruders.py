@@ -17,7 +17,7 @@ import psutil
 from orchestrator.hardware.probe import VENDORS, open_sensors
 from orchestrator.hardware.sensors import Load
 from orchestrator.results.outcome import Outcome
-from orchestrator.worker.processes import Process, await_turn
+from orchestrator.worker.processes import MARK_VARIABLE, Process, await_turn
 from orchestrator.worker.telemetry import ANSWER_LIMIT_S, within_limit
 from tasks.spec import Device
 
@@ -80,9 +80,13 @@ class Tally:
 
 
 def is_sibling(pid: int) -> bool:
-    """Whether the process descends from the supervisor that started this one."""
+    """Whether the process descends from the supervisor that started this one, or carries the mark of our run."""
+    mark = os.environ.get(MARK_VARIABLE)
     try:
-        return os.getppid() in (parent.pid for parent in psutil.Process(pid).parents())
+        process = psutil.Process(pid)
+        if os.getppid() in (parent.pid for parent in process.parents()):
+            return True
+        return bool(mark) and process.environ().get(MARK_VARIABLE) == mark
     except (psutil.Error, ValueError):
         return False
 
@@ -92,7 +96,8 @@ class Watch:
 
     def __init__(self, devices: Sequence[Device], env: Mapping[str, str | None]) -> None:
         can_see = VENDORS[devices[0].kind].has_sensors
-        self._process = Process("orchestrator.worker.intruders_program", devices, env) if can_see else None
+        program = "orchestrator.worker.intruders_program"
+        self._process = Process(program, devices, env, may_fork=devices[0].kind == "cuda") if can_see else None
 
     def since_last_asked(self) -> Intrusion | None:
         if not self._process:

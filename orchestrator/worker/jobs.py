@@ -29,6 +29,10 @@ class Upcoming:
 
     family: PlannedFamily
     found: Found
+    framework: str | None = None  # of its first case
+    warms_up: bool = True
+    rehearses: bool = False
+    shares_process: bool = False
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -49,6 +53,7 @@ class Job:
     env: Mapping[str, str | None] = field(default_factory=dict)
     meetings: tuple[Rendezvous, ...] = ()  # for a case between hosts; they run side by side
     upcoming: tuple[tuple[Upcoming, ...], ...] = ()  # family by family
+    shares_process: bool = False  # with the families before and after it that do so too
 
     @property
     def ids(self) -> list[str]:
@@ -71,8 +76,18 @@ class Warming:
 
 
 @dataclass(frozen=True)
+class Borrowing:
+    """A benchmark process that warms up needs its device, and waits for a turn."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    """None of its work is left on the device, and it goes on without."""
+
+
+@dataclass(frozen=True)
 class Warm:
-    """A benchmark process has done what it can without its device, and waits for a Job."""
+    """A benchmark process has done what it can ahead of its cases, and waits for a Job."""
 
 
 @dataclass(frozen=True)

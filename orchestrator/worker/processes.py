@@ -15,7 +15,10 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any
 
+from orchestrator.worker.forks import fork
+
 OUR_PACKAGES = ("orchestrator", "tasks", "fleet_kernels")
+MARK_VARIABLE = "FLEETMARK_MARK"  # the same in all processes of one run, and in no others
 KILL_WAIT_S = 10.0  # a process in an uninterruptible driver call outlives SIGKILL
 LOG_BYTES = 2**16
 
@@ -56,17 +59,27 @@ def await_turn() -> Any:
 
 
 class Process:
-    def __init__(self, module: str, job: object, env: Mapping[str, str | None], log: IO[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        job: object,
+        env: Mapping[str, str | None],
+        log: IO[bytes] | None = None,
+        may_fork: bool = False,
+    ) -> None:
+        """One that `may_fork` may find torch imported, and so must not need variables that torch reads by then."""
         self._events, far_end = Pipe()
         self._log = log or tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
+        variables = environment(env)
         with far_end:
-            self._process = subprocess.Popen(
+            forked = fork(module, variables, self._log.fileno(), far_end.fileno()) if may_fork else None
+            self._process = forked or subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(far_end.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[far_end.fileno()],
-                env=environment(env),
+                env=variables,
                 start_new_session=True,
             )
         assert self._process.stdin
@@ -120,7 +133,7 @@ class Process:
         self._process.send_signal(number)
 
     def ask_to_stop(self) -> None:
-        self._process.terminate()
+        self.send_signal(signal.SIGTERM)
 
     def end(self) -> bool:
         """Kills the process and its group, and says whether it is gone."""

@@ -14,12 +14,13 @@ from orchestrator.hardware.found import Found
 from orchestrator.hardware.probe import VENDORS
 from orchestrator.results.outcome import Outcome
 from orchestrator.worker import faults, ranks
+from orchestrator.worker.abreast import Abreast
 from orchestrator.worker.bytecode import bytecode_variables
 from orchestrator.worker.intruders import Watch
 from orchestrator.worker.jobs import Job, NodeReport, Ready, Refused, Rendezvous, Result, Upcoming
 from orchestrator.worker.processes import Process
 from orchestrator.worker.standby import STANDBYS
-from tasks.spec import ALONE, Case, Layout
+from tasks.spec import ALONE, Case, Layout, Sustained
 
 MAX_HANGS_IN_A_ROW = 3  # by then the device has failed, and each further case would cost a whole time limit
 OWN_EXIT_WAIT_S = 3.0  # for the driver to stop listing our last process
@@ -31,7 +32,7 @@ OnResult = Callable[[Result], None]
 
 
 def run_family(job: Job, on_result: OnResult) -> NodeReport:
-    supervisor = _Supervisor()
+    supervisor = _Supervisor(job)
 
     def publish(result: Result) -> None:
         if any(case.name == result.case_name for case in job.cases.get(result.device_id, ())):
@@ -39,6 +40,8 @@ def run_family(job: Job, on_result: OnResult) -> NodeReport:
             on_result(result)
 
     try:
+        if not job.shares_process:
+            STANDBYS.end_kept()
         STANDBYS.fill(job, lambda upcoming: _launch(upcoming, [upcoming.found], job.env))
         lanes = defaultdict(list)
         for part in _parts(job, "parallel", lambda found: found.device.device_id):
@@ -63,7 +66,13 @@ def _launch(job: Job | Upcoming, devices: Sequence[Found], env: Mapping[str, str
     # Ray gives its workers one thread, and JAX would keep to three quarters of a GPU's memory.
     defaults = {"OMP_NUM_THREADS": None, "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
     visible = VENDORS[devices[0].device.kind].visibility(devices)
-    return Process("orchestrator.worker.benchmark_process", job, {**defaults, **bytecode_variables(), **env, **visible})
+    variables = {**defaults, **bytecode_variables(), **env, **visible}
+    if isinstance(job, Upcoming):
+        is_plain_torch = job.framework == "torch"
+    else:  # a process with partners has variables of its own
+        is_plain_torch = all(case.framework == "torch" and case.layout in ALONE for case in job.queue)
+    may_fork = is_plain_torch and devices[0].device.kind in ("cuda", "cpu")  # ROCm reads its variables as it loads
+    return Process("orchestrator.worker.benchmark_process", job, variables, may_fork=may_fork)
 
 
 def _parts(job: Job, layout: Layout, group_of: Callable[[Found], str]) -> list[Job]:
@@ -77,8 +86,14 @@ def _parts(job: Job, layout: Layout, group_of: Callable[[Found], str]) -> list[J
 
 
 class _Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
         self.report = NodeReport()
+        # A process that stayed would be in the way of this family's next one.
+        has_one_process = {case.layout for case in job.queue} in [{layout} for layout in ALONE]
+        following = job.upcoming[0] if job.upcoming and job.shares_process and has_one_process else ()
+        self._staying = {each.found.device.device_id for each in following if each.shares_process}
+        side_by_side = [found.device.device_id for found in job.devices if found.may_run_beside_others]
+        self._abreast = Abreast({each: (case.name for case in job.cases.get(each, ())) for each in side_by_side})
         self._called_off = threading.Event()  # one rank has dropped out, so the others wait for it in vain
 
     def work(self, lanes: Sequence[Sequence[Job]], on_result: OnResult) -> None:
@@ -149,7 +164,7 @@ class _Supervisor:
 
     def _can_start_early(self, part: Job) -> bool:
         """A process that waits would keep what it locks from the device that shares it."""
-        return not part.devices[0].locks and not self.report.stuck.intersection(part.ids)
+        return part.devices[0].may_run_beside_others and not self.report.stuck.intersection(part.ids)
 
     def _work_part(self, part: Job, on_result: OnResult, started: Process | None = None) -> None:
         pending = deque(part.queue)
@@ -158,6 +173,7 @@ class _Supervisor:
         def settle(outcome: Outcome, count: int = 1) -> None:
             for case in [pending.popleft() for _ in range(count)]:
                 statuses.append(outcome.status)
+                self._abreast.reach(part.ids[0], case.name, waits=False)
                 for device_id in part.ids:
                     on_result(Result(device_id, case.name, outcome))
 
@@ -182,13 +198,14 @@ class _Supervisor:
         return warm or _launch(part, part.devices, part.env)
 
     def _follow(self, process: Process, part: Job, pending: deque[Case], settle: Callable[..., None]) -> None:
-        """Settles at least one pending case, or ends the standbys; then ends the process."""
+        """Settles at least one pending case, or ends the standbys; then ends the process, unless it is to stay."""
+        stays = False
         try:
             with contextlib.closing(Watch([found.device for found in part.devices], part.env)) as watch:
                 opening = self._await(process, part.limits.start_timeout_s + self._busy_wait_s(part), is_opening=True)
                 if isinstance(opening, Ready):
                     watch.since_last_asked()  # which may be our last process, on its way out
-                    self._run_cases(process, watch, pending, settle)
+                    stays = self._run_cases(process, part, watch, pending, settle) and part.ids[0] in self._staying
                 elif isinstance(opening, Refused):
                     self.report.busy.update(part.ids if opening.is_busy else ())
                     settle(opening.outcome, len(pending))
@@ -197,27 +214,42 @@ class _Supervisor:
         finally:
             if output := process.output().strip():
                 self.report.logs.append(f"{', '.join(part.ids)}:\n{output}")
-            if not process.end():
+            if stays:
+                STANDBYS.keep(part.ids[0], process)
+            elif not process.end():
                 self.report.stuck.update(part.ids)
 
-    def _run_cases(self, process: Process, watch: Watch, pending: deque[Case], settle: Callable[..., None]) -> None:
-        """Until a new process is needed: the device's context may be broken, or the device must be waited for."""
+    def _run_cases(
+        self, process: Process, part: Job, watch: Watch, pending: deque[Case], settle: Callable[..., None]
+    ) -> bool:
+        """Until a new process is needed: the device's context may be broken, or the device must be waited for.
+        Says whether every case ended well."""
+        is_well = True
         while pending:
+            case = pending[0]
+            if case.layout == "parallel":
+                self._abreast.reach(part.ids[0], case.name, waits=isinstance(case.timing, Sustained))
             had_company = bool(STANDBYS)
-            with contextlib.nullcontext() if pending[0].judging.bound_by == "device" else STANDBYS.paused():
+            with contextlib.nullcontext() if case.judging.bound_by == "device" else STANDBYS.paused():
                 process.give_turn()
-                answer = self._await(process, pending[0].timeout_s or 0)
+                answer = self._await(process, case.timeout_s or 0)
             assert not isinstance(answer, Ready)
             outcome = answer.outcome if isinstance(answer, Refused) else answer
             intrusion = watch.since_last_asked()
             outcome = intrusion.laid_over(outcome) if intrusion else outcome
             if had_company and outcome.other_processes and outcome.status == "unavailable":
                 STANDBYS.give_up()  # in a container, one of them could not be told from a stranger
-                if pending[0].layout in ALONE:
-                    return  # the case runs again without them
+                if case.layout in ALONE:
+                    return False  # the case runs again without them
             settle(outcome)
+            if outcome.status not in ("ok", "skipped"):
+                is_well = False
+                STANDBYS.clear(part.ids[0])
             if isinstance(answer, Refused) or outcome.status in ("error", "timeout") or (intrusion and intrusion.count):
-                return
+                return False
+            if is_well and case.layout == "parallel" and not case.judging.series:
+                STANDBYS.lend(part.ids[0])
+        return is_well
 
     def _await(self, process: Process, limit_s: float, is_opening: bool = False) -> Ready | Refused | Outcome:
         deadline = time.monotonic() + limit_s

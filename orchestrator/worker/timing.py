@@ -16,6 +16,7 @@ MAX_STEPS_PER_SAMPLE = 1000
 SUSTAINED_SAMPLE_S = 0.1  # spans several cycles of a GPU's power controller
 MIN_SAMPLES = 3
 MAX_ROUNDS = 4  # of a burst; long steps get fewer samples instead of more rests
+KNOWN_TO = 0.0005  # the standard error, as a share of the rate, at which a burst needs no further round
 
 Watch = Callable[[], AbstractContextManager[None]]  # entered while the timed work runs
 
@@ -53,22 +54,35 @@ def _burst(workload: Workload, mode: Burst, clock: Clock, watch: Watch) -> Timin
     batch_s = clock.seconds(start, clock.mark(output))
 
     per_round = max(1, min(mode.samples, int(clock.burst_window_s / batch_s)))
-    samples = []
+    samples: list[float] = []
     for _ in range(min(math.ceil(mode.samples / per_round), MAX_ROUNDS)):
         time.sleep(mode.rest_s if clock.needs_rest else 0)
         clock.get_ahead(min(0.002 + 1.5 * issue_s * per_round, 0.1))
         with watch():
             marks = [clock.mark()] + [clock.mark(batch()) for _ in range(per_round)]
             samples += [clock.seconds(start, end) / steps for start, end in itertools.pairwise(marks)]
+        if len(samples) > 1 and statistics.stdev(samples) / len(samples) ** 0.5 < KNOWN_TO * statistics.mean(samples):
+            break
     return Timing(statistics.median(samples), samples, steps)
 
 
 def _sustained(workload: Workload, mode: Sustained, clock: Clock, watch: Watch) -> Timing:
     steps = _steps_lasting(SUSTAINED_SAMPLE_S, workload, clock)
-    durations = _back_to_back(itertools.repeat(clock.batch(workload, steps)), clock)
-    _take(durations, mode.settle_s, at_least=0)
+    batch = clock.batch(workload, steps)
+    taken: list[float] = []
+
+    def batches() -> Iterator[Batch]:
+        """The last one is queued while the one before it runs, and no more than the measurement needs."""
+        while len(taken) < MIN_SAMPLES - 1 or sum(taken) + taken[-1] < mode.measure_s:
+            yield batch
+
+    durations, settled_s = _back_to_back(batches(), clock), 0.0
+    while settled_s < mode.settle_s:
+        settled_s += next(durations)
     with watch():
-        samples = [duration / steps for duration in _take(durations, mode.measure_s, at_least=MIN_SAMPLES)]
+        for duration in durations:
+            taken.append(duration)
+    samples = [duration / steps for duration in taken]
     return Timing(statistics.fmean(samples), samples, steps)
 
 
@@ -95,14 +109,6 @@ def _back_to_back(batches: Iterable[Batch], clock: Clock) -> Iterator[float]:
         if len(marks) == 3:
             yield clock.seconds(marks.pop(0), marks[0])
     yield clock.seconds(*marks)
-
-
-def _take(durations: Iterator[float], total_s: float, at_least: int) -> list[float]:
-    taken: list[float] = []
-    while total_s > 0 or len(taken) < at_least:
-        taken.append(next(durations))
-        total_s -= taken[-1]
-    return taken
 
 
 def _steps_lasting(target_s: float, workload: Workload, clock: Clock) -> int:

@@ -11,7 +11,7 @@ from tasks.float8.case import CHECKED_ELEMENTS, LinearCase, Recipe
 from tasks.settings import MAX_DIMENSION, BaseSettings, Count, Many, Names, Seconds, Shape, fold, one_of, resolve_name
 from tasks.shared.products import product_spread
 from tasks.shared.switches import Switch, positions
-from tasks.spec import Device, Judging, Sustained, Workload
+from tasks.spec import Away, Device, Judging, Sustained, Workload
 
 VERSION = 1
 KINDS = ("cuda", "rocm", "cpu")
@@ -119,6 +119,13 @@ def warm_up(cases: list[LinearCase], device: Device) -> None:
 
     if any(case.compiled for case in cases):
         layer.inductor.load_compiler()
+
+
+def rehearse(cases: list[LinearCase], device: Device, away: Away) -> None:
+    from tasks.float8 import layer
+
+    compiled = {case.name: case for case in cases if case.compiled}
+    layer.inductor.rehearse(compiled, lambda name: layer.workload(compiled[name], device).step(), away)
 
 
 def prepare(case: LinearCase, device: Device) -> Workload:

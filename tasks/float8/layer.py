@@ -32,7 +32,7 @@ def workload(case: LinearCase, device: Device) -> Workload:
         torch.randn(size, dtype=torch.bfloat16, device=device.torch_device) for size in ((m, k), (n, k), (m, n))
     )
     layer = build_layer(weight, case.recipe)
-    inductor.forget_compiled()
+    inductor.forget_compiled(case.name)
     # Inductor's rewrites find nothing in one layer, and take seconds to load.
     forward = inductor.compiled(layer, pattern_matcher=False, shape_padding=False) if case.compiled else layer
     is_tensorwise = case.recipe and case.recipe.scaling == "tensorwise"

@@ -9,6 +9,7 @@ from tasks.shared.products import JAX_DTYPES, LIBRARIES, filling_shape, product_
 from tasks.spec import Burst, Case, Device, Judging, Sustained, Workload
 
 VERSION = 1
+SHARES_PROCESS = True
 
 ACCELERATOR_SIZES = (512, 1024, 2048, 4096, 8192, 16384)
 JAX_SIZES = (4096, 8192, 16384)  # a smaller product takes less time than the host needs to dispatch it
@@ -55,10 +56,6 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
         # A CPU's clock follows its load within milliseconds, and its heat only over minutes.
         settle_s = (0.25 if on_cpu else 0.75) * settings.sustained_s
         yield _case(main, large, Sustained(settle_s, settings.sustained_s), device, in_jax)
-
-
-def warm_up(cases: list[Case], device: Device) -> None:
-    from tasks.gemm import in_torch  # noqa: F401
 
 
 def prepare(case: Case, device: Device) -> Workload:

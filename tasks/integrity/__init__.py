@@ -14,6 +14,7 @@ from tasks.shared.products import JAX_DTYPES, filling_shape
 from tasks.spec import GIB, MIB, Case, Device, Judging, Sustained, Workload
 
 VERSION = 2
+SHARES_PROCESS = True
 KINDS = ("cuda", "rocm", "tpu", "cpu")
 
 # A long K makes the comparison of the output cheap beside the product. With integers up to 8, a sum stays within 2²¹,

@@ -1,6 +1,6 @@
 """Freivalds' test on the host: C = A·Bᵀ if C·r = A·(Bᵀ·r) for random vectors r, which costs no matrix product.
 
-It takes torch's tensors, which are converted on all cores, or NumPy's arrays: a TPU host has no torch.
+It takes torch's tensors, which are fetched and converted a few rows at a time, or NumPy's arrays: a TPU host has no torch.
 """
 
 import sys
@@ -24,6 +24,7 @@ def verify_on_host(lefts: Sequence[Any], right: Any, products: Sequence[Any]) ->
     vectors = _doubles(library.asarray(np.random.default_rng().integers(1, LARGEST_ENTRY + 1, (len(right), VECTORS))))
     projected = library.stack([vectors[rows].T @ _doubles(right[rows]) for rows in _parts(right)]).sum(0).T
     for left, product in zip(lefts, products, strict=True):
+        product = _on_host(product)
         is_wrong = (_times(left, projected) != _times(product, vectors)).any(1)
         is_wrong |= (product != product.round()).any(1)  # a fraction could be lost in the sum
         if len(rows := library.argwhere(is_wrong).flatten()):
@@ -34,9 +35,13 @@ def _library_of(matrix: Any) -> Any:
     return sys.modules[type(matrix).__module__]
 
 
+def _on_host(matrix: Any) -> Any:
+    return _library_of(matrix).asarray(matrix, device="cpu")
+
+
 def _doubles(matrix: Any) -> Any:
     library = _library_of(matrix)
-    return library.asarray(matrix, dtype=library.float64)
+    return library.asarray(_on_host(matrix), dtype=library.float64)
 
 
 def _parts(matrix: Any) -> list[slice]:
@@ -49,7 +54,7 @@ def _times(matrix: Any, vectors: Any) -> Any:
 
 def _describe(left: Any, right: Any, product: Any, wrong_rows: Any) -> str:
     rows = wrong_rows[:RECOMPUTED_ROWS]
-    expected = _times(right, _doubles(left[rows]).T).T
+    expected = _times(right, _doubles(_on_host(left)[rows]).T).T
     places = _library_of(right).argwhere(product[rows] != expected).tolist()
     first = "; ".join(f"[{rows[i]}, {j}] is {product[rows[i], j]:.9g}, not {expected[i, j]:.0f}" for i, j in places[:3])
     count = f"{len(places):,}" if len(rows) == len(wrong_rows) else f"at least {len(places):,}"

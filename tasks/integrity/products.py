@@ -58,8 +58,8 @@ class CheckedLoad:
 
     def _verify_references(self) -> None:
         if self._case.inputs == "exact":
-            *lefts, right = (integers.cpu() for integers in self._integers)
-            verify_on_host(lefts, right, [reference.cpu() for reference in self._references])
+            *lefts, right = self._integers
+            verify_on_host(lefts, right, self._references)
         else:
             for left, reference in zip(self._lefts, self._references, strict=True):
                 check_product(left, self._right, reference, self._dtype)

@@ -10,7 +10,7 @@ from fleet_kernels.variants import ELEMENT_BYTES, VARIANTS, Types, Variant
 from tasks.kernels.case import CHECKED_EDGE, KernelCase, moved_bytes
 from tasks.settings import BaseSettings, Count, Dimension, Many, Seconds, Shape, dtype_in, one_of
 from tasks.shared.products import LIBRARIES, product_spread
-from tasks.spec import Burst, Case, Device, Judging, Sustained, Workload
+from tasks.spec import Away, Burst, Case, Device, Judging, Sustained, Workload
 
 VERSION = 2
 KINDS = ("cuda", "rocm")
@@ -76,6 +76,13 @@ def warm_up(cases: list[KernelCase], device: Device) -> None:
     for case in cases:
         if case.implementation in VARIANTS and case.shape:
             gemm.compile_ahead(case.implementation, case.shape, case.types, device.capability, device.cores or 0)
+
+
+def rehearse(cases: list[KernelCase], device: Device, away: Away) -> None:
+    from tasks.kernels.workload import compile_triton
+
+    if first := next((case for case in cases if case.implementation == "triton"), None):
+        compile_triton(first, away)
 
 
 def prepare(case: Case, device: Device) -> Workload:

@@ -14,7 +14,7 @@ from fleet_kernels.variants import VARIANTS, CannotRun, Shape, Types
 from tasks.kernels.case import KernelCase, moved_bytes
 from tasks.kernels.check import EXACT, check_product, tolerance_for
 from tasks.shared.torch_products import copies_beyond_cache
-from tasks.spec import Device, Unavailable, Unsupported, Workload
+from tasks.spec import Away, Device, Unavailable, Unsupported, Workload
 
 Bind = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Callable[[], object]]
 
@@ -62,6 +62,15 @@ def workload(case: KernelCase, device: Device, bind: Bind | None = None) -> Work
             "share_of_tolerance": max(shares_of_tolerance, default=None),
         },
     )
+
+
+def compile_triton(case: KernelCase, away: Away) -> None:
+    from fleet_kernels import triton_gemm
+
+    assert case.shape
+    launch = triton_gemm.bind(*operands(case.shape, case.types, case.pattern, "cuda"), is_idle=True)
+    with away():
+        launch()
 
 
 @contextlib.contextmanager

@@ -1,16 +1,23 @@
-"""Tells a host on which torch.compile does not work from a device that fails."""
+"""Our use of torch.compile: its options, compiling ahead, and telling its failure from a device's."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import gc
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
 
-from tasks.spec import Unavailable
+from tasks.spec import Away, Unavailable
 
 # Graphs of a few kernels are built sooner than Inductor's pool of compiler processes starts.
 # Timing several versions of each elementwise kernel gains nothing here, and lets equal cards choose differently.
 OPTIONS = {"compile_threads": 1, "triton.autotune_pointwise": False}
+MAX_REHEARSED = 2  # well under torch's limit, even if each were compiled again
+
+Work = TypeVar("Work", bound=Hashable)
+_rehearsed: set[Hashable] = set()
 
 
 def compiled(function: Callable, **options: object) -> Callable:
@@ -28,9 +35,30 @@ def load_compiler() -> None:
         triton_compat.triton_key()
 
 
-def forget_compiled() -> None:
-    """After eight shapes of one function, torch would quietly run it uncompiled."""
-    torch._dynamo.reset()
+def forget_compiled(work: Hashable = None) -> None:
+    """After eight shapes of one function, torch would quietly run it uncompiled. Rehearsed `work` keeps its code."""
+    if work not in _rehearsed:
+        _rehearsed.clear()
+        torch._dynamo.reset()
+
+
+def rehearse(works: Iterable[Work], first_step: Callable[[Work], object], away: Away) -> None:
+    """Takes the first step of the first few, and is away from the device whenever torch compiles."""
+    absence, handler = ExitStack(), torch._dynamo.callback_handler
+
+    def leave(event: Any) -> None:
+        if event.callback_trigger.name == "DYNAMO":  # the others time kernels, or record them
+            absence.enter_context(away())
+
+    start, end = handler.register_start_callback(leave), handler.register_end_callback(lambda _: absence.close())
+    # The backward pass would otherwise be compiled later, with all of the forward pass's memory held.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        for work in itertools.islice(works, MAX_REHEARSED):
+            _rehearsed.add(work)
+            first_step(work)
+            gc.collect()
+    handler.remove_start_callback(start)
+    handler.remove_end_callback(end)
 
 
 def is_device_fault(error: Exception) -> bool:

@@ -10,7 +10,7 @@ from tasks.settings import Count, Dimension, Whole, dtype_in, one_of
 from tasks.shared import training
 from tasks.shared.switches import Switch, positions
 from tasks.shared.training import MIN_TOKENS
-from tasks.spec import Case, Device, Judging, Workload
+from tasks.spec import Away, Case, Device, Judging, Workload
 from tasks.train_jax.description import Training
 
 VERSION = 1
@@ -125,6 +125,13 @@ def cases(settings: Settings, device: Device) -> Iterator[GptCase]:
 
 def warm_up(cases: list[Case], device: Device) -> None:
     from tasks.train_jax import workload  # noqa: F401
+
+
+def rehearse(cases: list[GptCase], device: Device, away: Away) -> None:
+    from tasks.train_jax.workload import compile_ahead
+
+    with away():
+        compile_ahead(cases[0].training, device)
 
 
 def prepare(case: GptCase, device: Device) -> Workload:

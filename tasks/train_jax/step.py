@@ -18,8 +18,11 @@ DECAY_SHARE = 0.2  # of a warm-up-stable-decay schedule's steps after the warm-u
 # The check needs a rate at which the loss must fall, whatever the user's rate and wherever the schedule stands.
 CHECK_RATE = 1e-4
 
-# With cuBLAS for every product, XLA need not build and time its own versions of each.
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
+# With cuBLAS for every product, XLA need not build and time its own versions of each. Nor does it time anything else,
+# so that it can compile while another family measures, and equal cards get equal code.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+}
 
 
 class State(NamedTuple):
@@ -59,7 +62,7 @@ def parameter_shapes(t: Training) -> Any:
     return jax.eval_shape(lambda: Gpt(t).init(jax.random.key(0), jnp.zeros((1, t.sequence), jnp.int32)))
 
 
-def random_parameters(t: Training, place: Callable[[np.ndarray], jax.Array]) -> Any:
+def random_parameters(t: Training, place: Callable[[np.ndarray], Any]) -> Any:
     """Made on the host, since compiling a random generator for each array takes longer than compiling the step."""
     generator = np.random.default_rng(0)
 

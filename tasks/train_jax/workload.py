@@ -12,29 +12,60 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tasks.shared import training
 from tasks.spec import Device, Unavailable, Workload
 from tasks.train_jax.description import Training
-from tasks.train_jax.step import AXIS, initial_state, random_parameters, training_step
+from tasks.train_jax.step import (
+    AXIS,
+    COMPILER_OPTIONS,
+    initial_state,
+    parameter_shapes,
+    random_parameters,
+    training_step,
+)
+
+_drawn: dict[Training, Any] = {}  # parameters on the host, each set until its case takes it
 
 
-def workload(t: Training, device_count: int, device: Device) -> Workload:
+def compile_ahead(t: Training, device: Device) -> None:
+    """Runs nothing on the device."""
+    mesh = _mesh(1, device)
+    _drawn[t] = random_parameters(t, lambda array: array)
+    _initializer(t, mesh)
+    _step(t, mesh)
+
+
+def _mesh(device_count: int, device: Device) -> Mesh:
     devices = jax.local_devices()[device.process_index :][:device_count]
     if len(devices) < device_count:
         raise Unavailable(f"JAX sees {len(devices)} of the node's {device_count} devices")
-    mesh = Mesh(np.array(devices), (AXIS,))
+    return Mesh(np.array(devices), (AXIS,))
+
+
+@functools.lru_cache(1)
+def _initializer(t: Training, mesh: Mesh) -> Any:
     everywhere = NamedSharding(mesh, PartitionSpec())
-    params = random_parameters(t, lambda array: jax.device_put(array, everywhere))
-    state = jax.jit(functools.partial(initial_state, t), out_shardings=everywhere, donate_argnums=0)(params)
+    initialize = jax.jit(
+        functools.partial(initial_state, t), in_shardings=everywhere, out_shardings=everywhere, donate_argnums=0
+    )
+    return initialize.lower(parameter_shapes(t)).compile(COMPILER_OPTIONS.get(mesh.devices.flat[0].platform))
+
+
+@functools.lru_cache(1)
+def _step(t: Training, mesh: Mesh) -> Any:
+    try:
+        return training_step(t, mesh).lower(_initializer(t, mesh).out_info, np.int32(0), np.False_).compile()
+    except RuntimeError as error:
+        if t.attention == "cudnn" and "cudnn" in str(error).lower():
+            cure = "repair cuDNN, or set train-jax.attention=xla"
+            raise Unavailable(f"cuDNN's attention does not compile here: {cure} ({str(error)[:300]})") from error
+        raise
+
+
+def workload(t: Training, device_count: int, device: Device) -> Workload:
+    mesh = _mesh(device_count, device)
+    place = functools.partial(jax.device_put, device=NamedSharding(mesh, PartitionSpec()))
+    state = _initializer(t, mesh)(place(_drawn.pop(t)) if t in _drawn else random_parameters(t, place))
     batch_numbers = itertools.count()
     steps, mean_loss = 0, math.nan
-
-    @functools.cache
-    def compiled() -> Any:
-        try:
-            return training_step(t, mesh).lower(state, np.int32(0), np.False_).compile()
-        except RuntimeError as error:
-            if t.attention == "cudnn" and "cudnn" in str(error).lower():
-                cure = "repair cuDNN, or set train-jax.attention=xla"
-                raise Unavailable(f"cuDNN's attention does not compile here: {cure} ({str(error)[:300]})") from error
-            raise
+    compiled = functools.cache(lambda: _step(t, mesh))
 
     def train(batch_number: int, is_check: bool) -> jax.Array:
         nonlocal state

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tasks.settings import Dimension, Many, one_of
 from tasks.shared import training
 from tasks.shared.training import MIN_TOKENS
-from tasks.spec import Device, Judging, Workload
+from tasks.spec import Away, Device, Judging, Workload
 from tasks.train_torch.case import FILL_SEQUENCE, TrainingCase
 from tasks.train_torch.sizes import GPT2, needed_bytes, step_flops
 
@@ -102,6 +102,13 @@ def warm_up(cases: list[TrainingCase], device: Device) -> None:
         from transformers import GPT2LMHeadModel  # noqa: F401
     if any(case.mode == "tuned" for case in cases):
         workload.inductor.load_compiler()
+
+
+def rehearse(cases: list[TrainingCase], device: Device, away: Away) -> None:
+    from tasks.train_torch.workload import rehearse
+
+    # For a model of other sizes, the compiler would time paddings on the device.
+    rehearse([case for case in cases if case.mode == "tuned" and not case.model], device, away)
 
 
 def prepare(case: TrainingCase, device: Device) -> Workload:

@@ -20,7 +20,7 @@ _ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend
 
 class TunedStep:
     def __init__(self, model: PreTrainedModel, batch: int, sequence: int) -> None:
-        inductor.forget_compiled()
+        inductor.forget_compiled((batch, sequence))
         self._model, self._vocabulary = model, model.config.get_text_config().vocab_size
         model.resize_token_embeddings(self._vocabulary, pad_to_multiple_of=ALIGNMENT, mean_resizing=False)
         _attend_without_a_mask(model, sequence)
@@ -44,7 +44,9 @@ class TunedStep:
             logits.detach().flatten(0, 1), self._tokens[:, 1:].flatten(), self._vocabulary
         )
         parameters = self._optimizer.parameters
-        self._optimizer.step(torch.autograd.grad(logits, parameters, gradient.view_as(logits), materialize_grads=True))
+        gradients = torch.autograd.grad(logits, parameters, gradient.view_as(logits), materialize_grads=True)
+        del logits, gradient  # gigabytes, which a rehearsal would hold while the optimizer is compiled
+        self._optimizer.step(gradients)
         return loss
 
     def _compile(self) -> torch.Tensor:

@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tasks.shared import inductor, training
-from tasks.spec import GIB, Device, Unavailable, Unsupported, Workload, WrongResult
+from tasks.spec import GIB, Away, Device, Unavailable, Unsupported, Workload, WrongResult
 from tasks.train_torch.case import FILL_SEQUENCE, TrainingCase
 from tasks.train_torch.eager import Step, eager_step
 from tasks.train_torch.model import build, load_config, read_sizes
 from tasks.train_torch.sizes import GPT2, ModelSizes, needed_bytes, step_flops
-from tasks.train_torch.tuned import TunedStep
+from tasks.train_torch.tuned import ALIGNMENT, TunedStep
 
 
 class RandomBatches(IterableDataset):
@@ -83,6 +83,16 @@ def workload(case: TrainingCase, device: Device) -> Workload:
         counts={"examples": batch},
         details=details,
     )
+
+
+def rehearse(cases: list[TrainingCase], device: Device, away: Away) -> None:
+    if cases and device.kind != "cpu":
+        from fleet_kernels import cross_entropy
+
+        with away():
+            cross_entropy.compile_ahead(GPT2.vocabulary, math.ceil(GPT2.vocabulary / ALIGNMENT) * ALIGNMENT)
+    by_shape = {case.batch_shape: case for case in cases}
+    inductor.rehearse(by_shape, lambda shape: workload(by_shape[shape], device).step(), away)
 
 
 def _batch_shape(case: TrainingCase, sizes: ModelSizes, device: Device) -> tuple[int, int]:
