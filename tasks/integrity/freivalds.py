@@ -1,6 +1,6 @@
 """Freivalds' test on the host: C = A·Bᵀ if C·r = A·(Bᵀ·r) for random vectors r, which costs no matrix product.
 
-It takes torch's tensors, which are fetched and converted a few rows at a time, or NumPy's arrays: a TPU host has no torch.
+It takes torch's tensors, which it fetches a few rows at a time, or NumPy's arrays: a TPU host has no torch.
 """
 
 import sys

@@ -38,8 +38,9 @@ def _answer(card, key, default=None):
 
 
 def _pids(card):
-    """With `listing`, a folder, a process is on the card for as long as a file there has its id as a name."""
-    coming_and_going = Path(card["listing"]).iterdir() if "listing" in card else ()
+    """With `listing`, a folder, a process is on the card for as long as a file there has its id as a name.
+    One that is a link counts while its target exists."""
+    coming_and_going = filter(Path.exists, Path(card["listing"]).iterdir()) if "listing" in card else ()
     return [*card.get("pids", ()), *sorted(int(file.name) for file in coming_and_going)]
 
 

@@ -54,13 +54,21 @@ def measure(monkeypatch):
 @pytest.mark.parametrize("step_s", [5e-6, 0.001, 0.011, 0.4])
 def test_a_burst_ends_before_the_card_throttles(measure, step_s):
     result, _ = measure(Burst(), step_s)
-    assert len(result.samples) >= 4 and result.samples == pytest.approx([step_s] * len(result.samples))
+    assert len(result.samples) >= 2 and result.samples == pytest.approx([step_s] * len(result.samples))
+
+
+@pytest.mark.parametrize(("drift", "samples"), [(1, 2), (1.01, 4)])
+def test_a_burst_of_long_steps_ends_early_only_if_they_agree(monkeypatch, drift, samples):
+    card = ThrottlingCard(0.02)
+    monkeypatch.setattr(timing.time, "sleep", lambda _: vars(card).update(step_s=card.step_s * drift, loaded_s=0))
+    result = timing.measure(Workload(step=card.step, check=print), Burst(), card, contextlib.nullcontext)
+    assert len(result.samples) == samples
 
 
 def test_a_sustained_rate_begins_after_it(measure):
     result, card = measure(Sustained(settle_s=1.5, measure_s=2))
     assert (result.seconds, result.noise) == (pytest.approx(0.00125), pytest.approx(0))
-    assert 3.5 <= card.now < 4
+    assert 3.5 <= card.now < 3.8 and 2 <= sum(result.samples) * result.steps_per_sample < 2.13
 
 
 def test_counted_steps_are_run_exactly(measure):

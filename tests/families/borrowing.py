@@ -1,0 +1,65 @@
+"""A family that rehearses, and notes in a diary when each of its processes is on the fake GPU."""
+
+import os
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tasks.spec import Case, Sustained, Workload, WrongResult
+
+rehearsed = []
+
+
+def cases(settings, device):
+    for number in range(4):
+        yield Case(name=f"case-{number}", unit="GB/s", framework=None, timing=Sustained(steps=2))
+
+
+def warm_up(cases, device):
+    note(device, "warmed")
+
+
+def rehearse(cases, device, away):
+    with on(device, "rehearses"):
+        time.sleep(600 if os.environ.get("TROUBLE") == "hang" else 0.1)
+    with away():
+        time.sleep(0.1)
+    with on(device, "rehearses"):
+        time.sleep(0.1)
+    rehearsed.append(True)
+
+
+def prepare(case, device):
+    while os.environ.get("WAITS") and "warmed" not in diary(device).read_text():
+        time.sleep(0.05)
+
+    def step():
+        with on(device, "measures"):
+            time.sleep(0.05)
+
+    def check():
+        if os.environ.get("TROUBLE") == "wrong" and case.name == "case-3":
+            raise WrongResult("as asked")
+
+    return Workload(
+        step=step, check=check, bytes=1e6, details=lambda: {"pid": os.getpid(), "rehearsed": len(rehearsed)}
+    )
+
+
+@contextmanager
+def on(device, doing):
+    listed = Path(os.environ["FOLDER"], device.device_id, str(os.getpid() + int(os.environ.get("PID_OFFSET", 0))))
+    if not listed.exists():
+        listed.symlink_to(f"/proc/{os.getpid()}/exe")
+    note(device, doing)
+    yield
+    note(device, "done")
+
+
+def diary(device):
+    return Path(os.environ["FOLDER"], f"{device.device_id}.diary")
+
+
+def note(device, word):
+    with diary(device).open("a") as file:
+        print(word, file=file)

@@ -1,0 +1,117 @@
+"""Processes that borrow a fake GPU between cases, go on into the next family, or are forked."""
+
+import json
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from orchestrator.fleet.hosts import Host
+from orchestrator.fleet.work import assign, upcoming
+from orchestrator.hardware.found import Found
+from orchestrator.launch.fork_server import fork_server
+from orchestrator.plan.build import build_plan
+from orchestrator.plan.model import Limits
+from orchestrator.worker import abreast, standby, supervisor
+from orchestrator.worker.forks import SERVER_VARIABLE
+from orchestrator.worker.inventory import take_inventory
+from orchestrator.worker.jobs import Upcoming
+from orchestrator.worker.processes import Process
+from tests.support import FAKES, H100, PROJECT, eventually, job_for, planned_family, rows_of
+
+
+@pytest.fixture
+def jobs(monkeypatch, tmp_path):
+    """Two families in a row."""
+    monkeypatch.setattr(supervisor, "STANDBYS", standby.Standbys())
+
+    def jobs(shares=False, compute_mode=0, **env):
+        (tmp_path / "GPU-0").mkdir()
+        (tmp_path / "GPU-0.diary").touch()
+        card = {"uuid": "GPU-0", "listing": str(tmp_path / "GPU-0"), "compute_mode": compute_mode}
+        monkeypatch.setenv("PYTHONPATH", str(FAKES))
+        monkeypatch.setenv("FAKE_GPUS", json.dumps([card]))
+        (found,) = (found for found in take_inventory(60).devices if found.resource == "GPU")
+        family = planned_family(str(PROJECT / "tests" / "families" / "borrowing.py"))
+        later = family.model_copy(update={"family": replace(family.family, name="later")})
+        env |= {"FOLDER": str(tmp_path), "WAITS": None if shares else "1"}
+        options = {"env": env, "limits": Limits(waiting_processes=1), "shares_process": shares}
+        coming = Upcoming(later, found, warms_up=not shares, rehearses=not shares, shares_process=shares)
+        return job_for(family, [found], upcoming=((coming,),), **options), job_for(later, [found], **options)
+
+    yield jobs
+    supervisor.STANDBYS.give_up()
+
+
+def test_a_rehearsal_has_the_device_only_between_cases(jobs, tmp_path):
+    first, second = (rows_of(job) for job in jobs())
+    assert {(row["status"], row["other_processes"]) for row in first + second} == {("ok", 0)}
+    assert [row["details"]["rehearsed"] for row in first + second] == [0] * 4 + [1] * 4
+    diary = [word for word in (tmp_path / "GPU-0.diary").read_text().split() if word != "warmed"]
+    assert set(diary[1::2]) == {"done"}
+    steps_before = [diary[:place].count("measures") for place, word in enumerate(diary) if word == "rehearses"]
+    assert [steps % 3 for steps in steps_before] == [0, 0] and steps_before[0] < 12
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("bar", [{"compute_mode": 3}, {"PID_OFFSET": "5000000"}], ids=["exclusive", "container"])
+def test_no_process_stays_on_a_device_where_a_second_would_do_harm(jobs, bar, shares):
+    first, second = (rows_of(job) for job in jobs(shares, **bar))
+    assert {(row["status"], row["details"]["rehearsed"]) for row in first + second} == {("ok", 0)}
+    assert first[0]["details"]["pid"] != second[0]["details"]["pid"]
+
+
+def test_a_rehearsal_that_hangs_costs_no_case(jobs, monkeypatch):
+    monkeypatch.setattr(standby, "LOAN_LIMIT_S", 0.3)
+    rows = [row for job in jobs(TROUBLE="hang") for row in rows_of(job)]
+    assert [(row["status"], row["details"]["rehearsed"]) for row in rows] == [("ok", 0)] * 8
+
+
+@pytest.mark.parametrize("trouble", ["", "wrong"])
+def test_the_next_family_goes_on_in_a_process_only_if_all_went_well_there(jobs, trouble):
+    first, second = (rows_of(job)[0]["details"]["pid"] for job in jobs(shares=True, TROUBLE=trouble))
+    assert (first == second) == (not trouble) and not psutil.pid_exists(second)
+
+
+@pytest.mark.parametrize(("gib", "rehearsing"), [(80, ["kernels", "float8", "train-torch", "train-jax"]), (32, [])])
+def test_families_rehearse_only_where_the_largest_case_leaves_room(gib, rehearsing):
+    found = Found(device=replace(H100, memory_bytes=gib * 2**30), resource="GPU")
+    coming = upcoming(assign(build_plan(), [Host(name="a", devices=(found,))]), ())
+    assert [each.family.family.name for (each,) in coming if each.rehearses] == rehearsing
+
+
+def test_devices_begin_a_load_together_and_one_that_lags_is_waited_for_once(monkeypatch):
+    line, order = abreast.Abreast({"a": "xyz", "b": "xyz", "other model": "w"}), []
+    first = threading.Thread(target=lambda: (line.reach("a", "x", waits=True), order.append("a")))
+    first.start()
+    time.sleep(0.1)
+    order.append("b")
+    line.reach("b", "x", waits=True)
+    first.join()
+    assert order == ["b", "a"]
+    for name, wait_s in (("y", 0.01), ("z", 600)):
+        monkeypatch.setattr(abreast, "WAIT_S", wait_s)
+        line.reach("a", name, waits=True)
+
+
+def test_a_fork_behaves_as_a_fresh_process_would_and_one_stands_in_where_there_is_no_server():
+    def start(job, way):
+        process = Process("tests.families.telling", job, {**way, "WORD": job}, may_fork=True)
+        return process, process.next_event(120)
+
+    path = {"PYTHONPATH": str(PROJECT)}
+    with fork_server([planned_family("memory")], path) as way:
+        assert eventually(lambda: os.path.exists(way[SERVER_VARIABLE]), 60)
+        (crashing, told), (raising, _), (waiting, alive) = (
+            start(job, way | path) for job in ("crash", "raise", "wait")
+        )
+        assert (told["has_torch"], told["word"]) == (True, "crash") and told["group"] == told["pid"]
+        assert crashing.next_event(60) is None and signal.SIGSEGV.name in crashing.describe_death()
+        assert raising.next_event(60) is None and "KeyError: 'raise'" in raising.last_exception()
+        assert all(process.end() for process in (crashing, raising, waiting)) and not psutil.pid_exists(alive["pid"])
+    fresh, told = start("wait", way | path)
+    assert not told["has_torch"] and fresh.end()
