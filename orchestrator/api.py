@@ -146,15 +146,13 @@ def measure(
 ) -> str | None:
     """Does what the run lacks, or with no id starts one. Returns its id, or None if there is nothing to audit."""
     from orchestrator import driver
-    from orchestrator.launch.preload import importing_meanwhile
     from orchestrator.launch.target import find_target
     from orchestrator.report.progress import Progress
     from orchestrator.results.manifest import new_run_id
 
     run_id, dataset = run_id or new_run_id(), _dataset(results)
-    with importing_meanwhile("orchestrator.review"):  # with pandas, while Ray starts
-        target = find_target(address, Path(cluster) if cluster else None)
-        return run_id if driver.run(run_id, plan, dataset, target, Progress(console)) else None
+    target = find_target(address, Path(cluster) if cluster else None)
+    return run_id if driver.run(run_id, plan, dataset, target, Progress(console)) else None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tasks.settings import BaseSettings, Many, Whole, one_of
-from tasks.spec import MIB, Case, Device, Judging, Workload, WrongResult
+from tasks.spec import MIB, Burst, Case, Device, Judging, Workload, WrongResult
 
 VERSION = 1
 SHARES_PROCESS = True
@@ -45,6 +45,7 @@ def cases(settings: Settings, device: Device) -> Iterator[MemoryCase]:
             operation=operation,
             buffer_bytes=mib * MIB,
             unit="GB/s",
+            timing=Burst(rest_s=0.05),  # a copy stays far below the power limit
             framework="jax" if uses_jax else "torch",
             implementation="jax" if uses_jax else "torch",
             peak_gb_per_s=device.memory_gb_per_s,

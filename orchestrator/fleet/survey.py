@@ -110,7 +110,9 @@ def _take_inventories(hosts: list[Host], plan: Plan) -> list[Host]:
 
 def ask_nodes(calls: Sequence[tuple[Host, Callable[[], Any]]], limit_s: float, grace_s: float) -> list[Any]:
     """Makes each call on its host, reserving nothing. Where there is no answer, an outcome says why."""
-    ask = ray.remote(num_cpus=0, max_retries=0)(_call)
+    ask = ray.remote(num_cpus=0, max_retries=0)(
+        lambda call: call()
+    )  # sent by value, so that nodes need not import this module
     asked = {ask.options(label_selector={"ray.io/node-id": host.node_id}).remote(call): host for host, call in calls}
     waiting, deadline = list(asked), time.monotonic() + limit_s + grace_s
     try:
@@ -122,10 +124,6 @@ def ask_nodes(calls: Sequence[tuple[Host, Callable[[], Any]]], limit_s: float, g
     finally:
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=0)[1] if asked else ():
             ray.cancel(answer, force=True)
-
-
-def _call(call: Callable[[], Any]) -> Any:
-    return call()
 
 
 def _answer(reference: Any) -> Any:

@@ -4,7 +4,9 @@ import contextlib
 import os
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,8 +29,11 @@ _TPU_VARIABLES = {"TPU_ACCELERATOR_TYPE": "none", "TPU_NAME": "local", "TPU_WORK
 
 
 @contextlib.contextmanager
-def embedded_ray() -> Iterator[Mapping[str, str | None]]:
-    """Yields the changes that give a benchmark process the user's own environment back."""
+def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Mapping[str, str | None]]:
+    """Yields the changes that give a benchmark process the user's own environment back.
+
+    `meanwhile` is called on another thread, while this one waits for Ray's processes.
+    """
     # Ray's sockets lie in this folder, and a socket's path may have 107 bytes at most, so TMPDIR will not do.
     with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=os.environ.get("RAY_TMPDIR", "/tmp")) as home:
         changes = {
@@ -52,13 +57,13 @@ def embedded_ray() -> Iterator[Mapping[str, str | None]]:
         try:
             # Ray puts the current folder first on its workers' path, where a user's tasks.py would hide our package.
             with _environment(changes), contextlib.chdir(home):
-                _start(home)
+                _start(home, meanwhile)
             yield original
         finally:
             _stop(others)
 
 
-def _start(home: str) -> None:
+def _start(home: str, meanwhile: Callable[[], object]) -> None:
     import ray
     from ray._private import node, services
 
@@ -74,14 +79,21 @@ def _start(home: str) -> None:
     start_process = services.start_ray_process
 
     def start_without_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
-        if Path(command[0]).name == "raylet":
-            command = [*command, *map("=".join, _WITHOUT_AGENTS.items())]  # of two values, the later counts
-        return start_process(command, *arguments, **options)
+        if Path(command[0]).name != "raylet":
+            return start_process(command, *arguments, **options)
+        # Of a flag's two values, the later counts.
+        started = start_process([*command, *map("=".join, _WITHOUT_AGENTS.items())], *arguments, **options)
+        deadline = time.monotonic() + 1  # for which Ray would sleep if it looked for the node too early
+        while not any(Path(home).glob("*/sockets/raylet")) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return started
 
     with (
         mock.patch.multiple(node.Node, **unwanted),
         mock.patch.object(services, "start_ray_process", start_without_agents),
+        ThreadPoolExecutor(1) as pool,
     ):
+        pool.submit(meanwhile)
         ray.init(
             address="local",
             num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core
@@ -95,9 +107,11 @@ def _start(home: str) -> None:
 
 def _stop(others: set[psutil.Process]) -> None:
     import ray
+    from ray._private import node
 
     ours = set(psutil.Process().children(recursive=True)) - others
-    ray.shutdown()
+    with mock.patch.object(node.Node, "kill_all_processes"):  # which would give each a second to end in good order
+        ray.shutdown()
     for process in ours:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

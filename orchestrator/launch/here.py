@@ -6,6 +6,7 @@ At arm's length, none of that reaches the screen or the exit status.
 
 import contextlib
 import fcntl
+import pickle
 import secrets
 import tempfile
 import time
@@ -16,6 +17,7 @@ from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Connected, Ending, Measured, Request
 from orchestrator.launch.fork_server import fork_server
+from orchestrator.launch.preload import importing_meanwhile
 from orchestrator.report.progress import Progress
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.manifest import record_path
@@ -31,9 +33,12 @@ def drive_here(request: Request, address: str | None, progress: Progress, interr
     env = {**bytecode_variables(), MARK_VARIABLE: secrets.token_hex(8)}
     serving = fork_server(request.plan.families if request.run_id and not address else (), env)
     with _open_log(request) as log, interrupts.held(), serving as way_to_server:
-        process = Process("orchestrator.launch.driver_program", (request, address), env | way_to_server, log)
+        process = Process(
+            "orchestrator.launch.driver_program", (pickle.dumps(request), address), env | way_to_server, log
+        )
         try:
-            return _follow(process, request, address, progress, interrupts)
+            with importing_meanwhile("orchestrator.review") if request.run_id else contextlib.nullcontext():
+                return _follow(process, request, address, progress, interrupts)
         finally:
             process.end()
 

@@ -19,8 +19,7 @@ def examine(
     limit_s: float,
 ) -> Look | Outcome:
     """An outcome says why there is no look."""
-    job = (settings, host, devices, expected, before)
-    process = Process("orchestrator.worker.examination", job, {}, may_fork=bool(before))  # a first would wait for torch
+    process = Process("orchestrator.worker.examination", (settings, host, devices, expected, before), {}, may_fork=True)
     try:
         if answer := process.next_event(limit_s):
             return answer

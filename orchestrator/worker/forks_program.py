@@ -16,7 +16,14 @@ from typing import NoReturn
 
 from orchestrator.worker.processes import attach
 
-PRELOADED = ("torch", "orchestrator.worker.harness", "orchestrator.worker.intruders", "orchestrator.health.examine")
+PRELOADED = (
+    "torch",
+    "orchestrator.worker.inventory",
+    "orchestrator.worker.harness",
+    "orchestrator.worker.rehearsal",
+    "orchestrator.health.examine",
+    "orchestrator.health.family",
+)
 _NOT_INITIALIZED = 3  # CUDA's error code
 
 
@@ -27,7 +34,8 @@ def serve(path: str) -> None:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
-    if threading.active_count() > 1 or _has_started_cuda():  # by a plug-in of torch's: neither survives a fork
+    # ROCm reads its variables as it loads. A thread or CUDA, if a plug-in has started one, survives no fork.
+    if sys.modules["torch"].version.hip or threading.active_count() > 1 or _has_started_cuda():
         return
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

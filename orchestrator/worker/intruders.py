@@ -96,8 +96,9 @@ class Watch:
 
     def __init__(self, devices: Sequence[Device], env: Mapping[str, str | None]) -> None:
         can_see = VENDORS[devices[0].kind].has_sensors
-        program = "orchestrator.worker.intruders_program"
-        self._process = Process(program, devices, env, may_fork=devices[0].kind == "cuda") if can_see else None
+        self._process = (
+            Process("orchestrator.worker.intruders_program", devices, env, may_fork=True) if can_see else None
+        )
 
     def since_last_asked(self) -> Intrusion | None:
         if not self._process:

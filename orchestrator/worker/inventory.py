@@ -32,7 +32,8 @@ def take_inventory(timeout_s: float, for_cases: bool = True) -> Inventory:
         for resource, name in variables
         if name in os.environ
     }
-    process = Process("orchestrator.worker.inventory_program", for_cases, {name: None for _, name in variables})
+    unset = {name: None for _, name in variables}
+    process = Process("orchestrator.worker.inventory_program", for_cases, unset, may_fork=True)
     try:
         if inventory := process.next_event(timeout_s):
             return replace(inventory, visible=visible)

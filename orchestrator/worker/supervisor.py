@@ -71,8 +71,7 @@ def _launch(job: Job | Upcoming, devices: Sequence[Found], env: Mapping[str, str
         is_plain_torch = job.framework == "torch"
     else:  # a process with partners has variables of its own
         is_plain_torch = all(case.framework == "torch" and case.layout in ALONE for case in job.queue)
-    may_fork = is_plain_torch and devices[0].device.kind in ("cuda", "cpu")  # ROCm reads its variables as it loads
-    return Process("orchestrator.worker.benchmark_process", job, variables, may_fork=may_fork)
+    return Process("orchestrator.worker.benchmark_process", job, variables, may_fork=is_plain_torch)
 
 
 def _parts(job: Job, layout: Layout, group_of: Callable[[Found], str]) -> list[Job]:

@@ -30,7 +30,7 @@ _BURN_IN = Judging(spread=0.004, series="burn-in")
 
 class Settings(BaseSettings):
     dtypes: Many[Dtype] = DTYPES  # of the exact products
-    load_s: Annotated[Seconds, Field(gt=0)] = 1  # of the main type's exact product; the other products get a third
+    load_s: Annotated[Seconds, Field(gt=0)] = 1  # of the main type's exact product; the other products get 30%
     memory_share: Annotated[float, Field(ge=0, le=0.98)] = 0.1  # of a GPU's free memory, for the patterns
     burn_in_s: Seconds = 0
     framework: Annotated[str, one_of("framework", ("torch", "jax"))] | None = None  # by default JAX only on a TPU
@@ -59,7 +59,7 @@ def _cases(settings: Settings, device: Device) -> Iterator[Case]:
     main = next(
         dtype for dtype in ("bf16", "fp16", "fp32") if dtype in device.dtypes and not (on_cpu and "16" in dtype)
     )
-    long, short = Sustained(settings.load_s / 2, settings.load_s), Sustained(0, settings.load_s / 3)
+    long, short = Sustained(settings.load_s / 2, settings.load_s), Sustained(0, 0.3 * settings.load_s)
 
     if device.capability >= FIRST_CAPABILITY:
         yield SmCase(name="self-test", timing=Sustained(steps=4), memory_bytes=64 * MIB, judging=_BRIEF)

@@ -14,7 +14,7 @@ from tasks.spec import WrongResult
 # One wrong element always shows. Several cancel with a chance of 2⁻¹⁰ per vector. The sums stay below 2⁵³, where
 # float64 is exact on integers.
 VECTORS, LARGEST_ENTRY = 4, 1024
-ROWS_AT_A_TIME = 64  # their float64 copy stays in the cache
+ELEMENTS_AT_A_TIME = 2**21  # their float64 copy stays in the cache
 RECOMPUTED_ROWS = 64
 
 
@@ -24,11 +24,15 @@ def verify_on_host(lefts: Sequence[Any], right: Any, products: Sequence[Any]) ->
     vectors = _doubles(library.asarray(np.random.default_rng().integers(1, LARGEST_ENTRY + 1, (len(right), VECTORS))))
     projected = library.stack([vectors[rows].T @ _doubles(right[rows]) for rows in _parts(right)]).sum(0).T
     for left, product in zip(lefts, products, strict=True):
-        product = _on_host(product)
-        is_wrong = (_times(left, projected) != _times(product, vectors)).any(1)
-        is_wrong |= (product != product.round()).any(1)  # a fraction could be lost in the sum
+        expected = _times(left, projected)
+        is_wrong = library.concat([_differs(product[rows], vectors, expected[rows]) for rows in _parts(product)])
         if len(rows := library.argwhere(is_wrong).flatten()):
-            raise WrongResult(_describe(left, right, product, rows))
+            raise WrongResult(_describe(_on_host(left), right, _on_host(product), rows))
+
+
+def _differs(rows: Any, vectors: Any, expected: Any) -> Any:
+    rows = _doubles(rows)
+    return (rows @ vectors != expected).any(1) | (rows != rows.round()).any(1)  # a fraction could be lost in the sum
 
 
 def _library_of(matrix: Any) -> Any:
@@ -45,7 +49,8 @@ def _doubles(matrix: Any) -> Any:
 
 
 def _parts(matrix: Any) -> list[slice]:
-    return [slice(start, start + ROWS_AT_A_TIME) for start in range(0, len(matrix), ROWS_AT_A_TIME)]
+    rows = max(1, ELEMENTS_AT_A_TIME // matrix.shape[1])
+    return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
 def _times(matrix: Any, vectors: Any) -> Any:
@@ -54,7 +59,7 @@ def _times(matrix: Any, vectors: Any) -> Any:
 
 def _describe(left: Any, right: Any, product: Any, wrong_rows: Any) -> str:
     rows = wrong_rows[:RECOMPUTED_ROWS]
-    expected = _times(right, _doubles(_on_host(left)[rows]).T).T
+    expected = _times(right, _doubles(left[rows]).T).T
     places = _library_of(right).argwhere(product[rows] != expected).tolist()
     first = "; ".join(f"[{rows[i]}, {j}] is {product[rows[i], j]:.9g}, not {expected[i, j]:.0f}" for i, j in places[:3])
     count = f"{len(places):,}" if len(rows) == len(wrong_rows) else f"at least {len(places):,}"
