@@ -59,5 +59,6 @@ def _ending_by(error: BaseException) -> "Ending":
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("orchestrator").setLevel(logging.INFO)
+    sys.setswitchinterval(0.0002)  # a thread that imports would hold up each of our many short waits by 5 ms
     (request, address), send = attach()
     send(main(request, address, send))

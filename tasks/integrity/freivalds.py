@@ -14,7 +14,7 @@ from tasks.spec import WrongResult
 # One wrong element always shows. Several cancel with a chance of 2⁻¹⁰ per vector. The sums stay below 2⁵³, where
 # float64 is exact on integers.
 VECTORS, LARGEST_ENTRY = 4, 1024
-ELEMENTS_AT_A_TIME = 2**21  # their float64 copy stays in the cache
+ELEMENTS_AT_A_TIME = 2**20  # their float64 copy stays in the cache
 RECOMPUTED_ROWS = 64
 
 

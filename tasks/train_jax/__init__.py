@@ -13,7 +13,7 @@ from tasks.shared.training import MIN_TOKENS
 from tasks.spec import Away, Case, Device, Judging, Workload
 from tasks.train_jax.description import Training
 
-VERSION = 1
+VERSION = 2
 ESTIMATED_CASE_S = 12.5  # each step is compiled
 
 GPT2_SIZES = {"vocabulary": 50257, "width": 768, "layers": 12}
