@@ -3,7 +3,7 @@
 python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline CHECKOUT]
 
 FOLDER keeps the dataset and the compile caches, so that a later call adds warm runs to the series.
-CHECKOUT is another version of this project. It runs first, as often, with caches of its own.
+CHECKOUT is another version of this project. It runs first, once, with caches of its own.
 """
 
 import argparse
@@ -31,13 +31,14 @@ def breakdown(rows: pd.DataFrame, started_at: pd.Timestamp) -> pd.DataFrame:
 
 
 def time_one_run(preset: str, results: Path) -> float:
-    caches = "warm" if results.exists() else "cold"
+    caches = "warm" if Path(os.environ["XDG_CACHE_HOME"], "fleetmark").exists() else "cold"
     rows, wall_s = product.run("--preset", preset, results=str(results))
     dataset = Dataset(str(results))
     run = list_runs(dataset)[-1]
     parts = breakdown(rows, pd.Timestamp(run.started_at))
     print(f"\n{preset} on {rows.accelerator.iloc[0]}, {caches} caches: {wall_s:.1f} s,", end=" ")
     print(f"of which {wall_s - parts.seconds.sum():.1f} s for Ray, discovery and the audit\n{parts.to_string()}")
+    print(f"The cases, without their first steps, fill {parts['the rest'].sum() / wall_s:.0%} of it")
     for device in audit_run(dataset, run.run_id)[0].devices:
         print(device.verdict, rows.status.value_counts().to_dict(), *(f"\n  {f.message}" for f in device.findings))
     return wall_s
@@ -55,7 +56,7 @@ def use_caches_in(folder: Path) -> Path:
     return folder / "results"
 
 
-def print_variation(results: Path) -> None:
+def print_variation(results: Path, baseline: Path) -> None:
     rows = pd.read_parquet(results).query("attempt == 1 and status == 'ok'")
     if (runs := rows.run_id.nunique()) < 3:
         return
@@ -64,7 +65,11 @@ def print_variation(results: Path) -> None:
     families = cases.sort_values("variation").groupby(["family", "timing"])
     table = families.agg(median=("variation", "median"), worst=("variation", "max"), in_case=("case_name", "last"))
     print(f"\nVariation of a case's rate over the {runs} runs (CV, %):\n{table.to_string()}")
-    print(cases[cases.family == "gemm"].to_string(index=False, header=False))
+    if baseline.exists():
+        before = pd.read_parquet(baseline).query("attempt == 1").groupby(["family", "timing", "case_name"]).value
+        moved = (100 * (rates.median() / before.median() - 1)).round(2).rename("median against the baseline's, %")
+        cases = cases.join(moved, on=["family", "timing", "case_name"])
+    print(cases.to_string(index=False))
 
 
 if __name__ == "__main__":
@@ -76,12 +81,11 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         for preset in arguments.presets:
-            folder, before = Path(arguments.folder or temporary, preset).absolute(), []
+            folder = Path(arguments.folder or temporary, preset).absolute()
             if arguments.baseline:
-                results = use_caches_in(folder / "baseline")
-                before = [time_baseline(preset, results, arguments.baseline.resolve()) for _ in range(arguments.runs)]
+                theirs_s = time_baseline(preset, use_caches_in(folder / "baseline"), arguments.baseline.resolve())
             results = use_caches_in(folder)
-            now = [time_one_run(preset, results) for _ in range(arguments.runs)]
-            for ours_s, theirs_s in zip(now, before, strict=False):
+            ours_s, *_ = [time_one_run(preset, results) for _ in range(arguments.runs)]
+            if arguments.baseline:
                 print(f"{preset}: {ours_s:.1f} s against {theirs_s:.1f} s, or {ours_s / theirs_s:.2f}×")
-            print_variation(results)
+            print_variation(results, folder / "baseline" / "results")

@@ -71,12 +71,9 @@ def blamed(bad: Sequence[Symptom], rows: pd.DataFrame, parts: Mapping[DeviceKey,
             if end.role and number > 1 and (end.case, end.host) not in working:
                 own, where = replace(own, part="interconnect"), "all of the host's links are bad"
             elif share <= 0.5 or (record(end) == (1, 1) and record(other)[0] == 1):
-                # No end stands out, and draining two hosts would drain a healthy one. Only changed data is worth that.
+                # No end stands out, and draining two hosts for slowness would drain a healthy one.
                 own = replace(own, part=own.part or f"link from {label(ends[0])} to {label(ends[1])}")
-                if is_network and own.kind in STOPS:
-                    own = replace(own, verdict="untested", cause=why._replace(action="retest"))
-                elif is_lesser or why.name == "network":
-                    own = replace(own, verdict="warn")
+                own = replace(own, verdict="warn") if is_lesser or why.name == "network" else own
                 doubt = "each does well with others" if share <= 0.5 else "this run cannot tell which end is at fault"
                 where = f"it is bad with {label(other)}, and {doubt}"
             own = replace(own, cause=own.cause._replace(evidence="; ".join(filter(None, [why.evidence, where]))))

@@ -44,9 +44,10 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "none",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray to loopback
-            # There will be no agent to take metrics, or to set up an environment.
+            # There will be no agent to take metrics and events, or to set up an environment.
             "RAY_enable_metrics_collection": "0",
-            "RAY_enable_core_worker_ray_event_to_aggregator": "0",
+            "RAY_enable_open_telemetry": "0",
+            "RAY_task_events_report_interval_ms": "0",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",
             # On a TPU host, Ray asks Google's metadata service for each of these that is not set.

@@ -47,9 +47,8 @@ def untold_terms(evidence: Evidence) -> dict[str, list[str]]:
 
 
 def is_passing_obstacle(finding: Finding) -> bool:
-    """Whether work was only kept from starting, by what may go away by itself. A hang, or a set-up, needs a new try."""
-    needs_work = finding.kind in ("error", "timeout") or (finding.kind == "unavailable" and finding.action != "retest")
-    return finding.verdict == "untested" and not needs_work
+    """Whether work was only kept from starting, by what may go away by itself. A set-up needs a new try."""
+    return finding.verdict == "untested" and (finding.kind != "unavailable" or finding.action == "retest")
 
 
 def _subject(row: Readings) -> str:

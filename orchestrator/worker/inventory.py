@@ -6,7 +6,6 @@ from pathlib import Path
 
 from orchestrator.hardware import probe, topology
 from orchestrator.hardware.found import Found, Problem
-from orchestrator.worker.faults import describe_traceback
 from orchestrator.worker.frameworks import versions
 from orchestrator.worker.processes import Process
 
@@ -35,6 +34,8 @@ def take_inventory(timeout_s: float, for_cases: bool = True) -> Inventory:
     unset = {name: None for _, name in variables}
     process = Process("orchestrator.worker.inventory_program", for_cases, unset, may_fork=True)
     try:
+        from orchestrator.worker.faults import describe_traceback  # with pydantic, while the process looks
+
         if inventory := process.next_event(timeout_s):
             return replace(inventory, visible=visible)
         if fault := describe_traceback(process.last_exception()):

@@ -39,16 +39,10 @@ def test_a_set_up_error_drains_its_own_host_alone(count, parts, partner, others)
     assert [(f.cause, f.action) for f in audit.hosts[0].findings] == [("memlock", "fix-config")]
 
 
-@pytest.mark.parametrize(("count", "outcome"), [(2, HANG), (4, CRASH)])
-def test_ends_that_cannot_be_told_apart_are_untested(count, outcome):
-    audit = meeting(count, {"h0", "h1"}, outcome)
-    assert verdicts(audit) == {"h0": "untested", "h1": "untested"}
-    assert (audit.exit_status(), audit.hosts_to_drain(strict=True)) == (3, [])
-    assert {f.action for host in audit.hosts for f in host.findings} == {"retest"}
-
-
-def test_a_link_that_changes_the_data_is_unfit_whichever_end_does_it():
-    assert meeting(2, {"h0", "h1"}, Outcome("wrong", "3 elements differ")).hosts_to_drain() == ["h0", "h1"]
+@pytest.mark.parametrize("outcome", [HANG, CRASH, MEMLOCK, Outcome("wrong", "3 elements differ")])
+def test_with_only_two_hosts_a_failure_counts_against_both(outcome):
+    audit = meeting(2, {"h0", "h1"}, outcome, "rails,pairs")
+    assert (verdicts(audit), audit.exit_status()) == ({"h0": "fail", "h1": "fail"}, 1)
 
 
 def test_a_group_that_hangs_is_untested_unless_it_is_most_of_the_fleet():
