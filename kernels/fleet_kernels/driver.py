@@ -12,9 +12,9 @@ from fleet_kernels.cuda_calls import call
 
 
 @functools.cache
-def load(cubin: bytes, shared_bytes: int, device_index: int) -> Any:
+def load(cubin: bytes, shared_bytes: int, device_index: int, name: bytes = b"gemm") -> Any:
     torch.cuda.synchronize(device_index)  # makes torch's context current in this thread
-    function = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, cubin), b"gemm")
+    function = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, cubin), name)
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
     return function
@@ -54,7 +54,7 @@ def tensor_map(matrix: torch.Tensor, box_rows: int, box_columns: int) -> Any:
 
 
 class Launch:
-    """A kernel with its arguments (tensors, whole numbers and tensor maps), packed once. It keeps them alive."""
+    """A kernel with its arguments (tensors, whole numbers, structs as bytes, tensor maps), packed and kept alive."""
 
     def __init__(
         self, function: Any, config: Any, arguments: Sequence[Any], mapped: Sequence[torch.Tensor] = ()
@@ -73,4 +73,6 @@ def _by_value(argument: Any) -> Any:
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int):
         return ctypes.c_int(argument)
+    if isinstance(argument, bytes):
+        return ctypes.create_string_buffer(argument)
     return (ctypes.c_char * 128).from_address(argument.getPtr())

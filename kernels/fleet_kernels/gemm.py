@@ -52,9 +52,10 @@ def compile_ahead(name: str, shape: Shape, types: Types, capability: tuple[int, 
         from fleet_kernels import triton_gemm  # noqa: F401
 
         return
-    from fleet_kernels import hopper, ladder, nvrtc
+    from fleet_kernels import gpcs, hopper, ladder, nvrtc
 
     if rung := VARIANTS[name].rung:
         nvrtc.build(ladder.source(rung, shape, types), "sm_{}{}".format(*capability))
     elif sms >= hopper.ALL.cluster:
+        gpcs.build()
         hopper.build(*shape[:2], types.input, sms)

@@ -10,35 +10,34 @@
 // - A finished tile is rounded into spare registers, and stored piece by piece during the next tile's products.
 //   Of a 32-bit output half fits there, and the other half is stored at once.
 // - The last tile ends in quarters, each of which is stored while the next is multiplied.
-// - The tiles of the last, partial wave are TAIL_N wide, so that they spread over all the SMs.
+// - The tiles of the last TAIL_WAVES are TAIL_N wide, so that no wave leaves SMs idle.
 // - The blocks keep pace with each other, so that a wave reads each slice from memory once. The card lowers its clock
 //   as it draws more power, so traffic costs speed even where its latency is hidden.
-// - The L2 cache is told to keep only what the next wave begins with.
+// - The L2 cache is told to keep only what the next wave begins with, and each GPC stays with the same rows of A.
 // - The set-up, and the first slices' way from memory, overlap the end of the stream's previous kernel.
 //
-// hopper.py puts the macros, hopper_ptx.cuh and the wgmma instructions in front of this file.
+// hopper.py puts the macros, hopper_ptx.cuh, hopper_schedule.cuh and the wgmma instructions in front of this file.
 
 constexpr int ROW_BYTES = 128, CONSUMER_WARPS = 8;
-constexpr int TILE_M = 128, TILE_N = 256, TILE_K = ROW_BYTES / INPUT_BYTES, HALF_N = TILE_N / 2;
+constexpr int TILE_N = 256, TILE_K = ROW_BYTES / INPUT_BYTES, HALF_N = TILE_N / 2;
 constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
 constexpr int PIECE_N = ROW_BYTES / OUTPUT_BYTES, PIECE_BYTES = 16 * ROW_BYTES;  // what a warp stores at a time
 constexpr int PIECES = TILE_N / PIECE_N, HELD = OVERLAP ? 4 : 0;                 // so many fit the spare registers
-// These four count slices.
+// These three count slices.
 constexpr int STORE_GAP = 4;   // between two pieces, so that the stores of all SMs do not crowd out the loads
 constexpr int SLACK = 4;       // by which a block reports a tile early, so that the news is out when it is needed
-constexpr int KEPT = 64;       // of a group's rows of A: 16 MB, of the 25 that each half of the L2 cache has
 constexpr int PREFETCHED = 2;  // more would delay the first
 
 __device__ constexpr int words(int columns) { return columns * OUTPUT_BYTES / 8; }  // of output, in each thread
 __device__ constexpr bool ends_in_halves(int width) { return STAGGER_END && PIECES == 4 && width >= 3 * PIECE_N; }
 
-// Shared memory holds the stages, a piece for each consumer warp, and two barriers for each stage.
+// Shared memory holds the stages, a piece for each consumer warp, two barriers a stage, and the seat's barrier and word.
 extern __shared__ __align__(1024) char shared[];
 constexpr int PIECES_AT = STAGES * STAGE_BYTES, BARRIERS_AT = PIECES_AT + CONSUMER_WARPS * PIECE_BYTES;
+constexpr int SEAT_AT = BARRIERS_AT + 16 * STAGES;
 
 __device__ __forceinline__ u32 shared_address(int offset) { return u32(__cvta_generic_to_shared(shared)) + offset; }
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-__device__ __forceinline__ int rank() { return blockIdx.x % CLUSTER; }
 
 // A position in the ring. A barrier's parity flips each time that the ring wraps.
 struct Stage {
@@ -52,69 +51,52 @@ struct Stage {
   }
 };
 
-struct Schedule {
-  const int2* corners;  // the first row and column of each cluster's tile, wave after wave
-  u32* progress;        // how many tiles the blocks have nearly loaded; the last one resets it to 0
-  int wide_tiles, tiles, slices, rows;
-  __device__ int group(int2 corner) const { return (rows - 1 - corner.x) / GROUP_ROWS; }
-  __device__ int first() const { return blockIdx.x / CLUSTER; }
-  __device__ int stride() const { return gridDim.x / CLUSTER; }
-  __device__ int2 corner(int tile) const {
-    const int2 of_cluster = corners[tile];
-    return {of_cluster.x + rank() * TILE_M, of_cluster.y};
-  }
-};
-
 // The rows of B that one block of the cluster loads: whole groups of 8, which is the swizzle's period.
 __device__ constexpr int share_of_b(int width) { return (width + 8 * CLUSTER - 1) / (8 * CLUSTER) * 8; }
 
-// SMs run at slightly different clocks. Once they drift apart, a slice has left the L2 cache before its last reader
-// comes. So a block that is ahead waits for the others, but not for ever: they may not be running yet.
-__device__ __forceinline__ void keep_pace(const Schedule& schedule, int tile) {
-  const u32 in_earlier_waves = (tile - schedule.first()) * CLUSTER;
-  for (int tries = 0; tries < 64 && *(volatile u32*)schedule.progress < in_earlier_waves; ++tries) __nanosleep(200);
-}
+__device__ __forceinline__ u64 when_not_kept() { return KEEP_IN_L2 ? evict_first() : evict_normally(); }
 
 // The L2 cache is coherent, so it may fetch the first slices while the previous kernel can still write to them.
 // About eight clusters share each slice, and one of them asks.
-__device__ __forceinline__ void prefetch_slices(const TensorMap& a, const TensorMap& b, int2 corner, int slices) {
-  const int slice = (corner.x / (CLUSTER * TILE_M) + corner.y / TILE_N) % 8;
+__device__ __forceinline__ void prefetch_slices(const TensorMap& a, const TensorMap& b, Tile tile, int slices) {
+  const int slice = (tile.row / (CLUSTER * TILE_M) + tile.column / TILE_N) % 8;
   if (slice >= min(slices, PREFETCHED)) return;
-  tma_prefetch(a, corner.x, slice * TILE_K);
-  tma_prefetch(b, corner.y + rank() * share_of_b(TILE_N), slice * TILE_K);
+  tma_prefetch(a, tile.row, slice * TILE_K, when_not_kept());
+  tma_prefetch(b, tile.column + rank() * share_of_b(TILE_N), slice * TILE_K, when_not_kept());
 }
 
 __device__ __forceinline__ void produce(const TensorMap& a, const TensorMap& wide_b, const TensorMap& tail_b,
-                                        const Schedule& schedule, int2 corner) {
+                                        const Schedule& schedule, Tile next) {
   Stage stage;
-  const u64 keep = evict_normally(), drop = KEEP_IN_L2 && schedule.tiles > schedule.stride() ? evict_first() : keep;
-  await_previous_kernel();
-  bool backwards = false;
-  for (int tile = schedule.first(); tile < schedule.tiles; tile += schedule.stride()) {
-    const int2 next_corner = schedule.corner(min(tile + schedule.stride(), schedule.tiles - 1));
-    const bool wide = tile < schedule.wide_tiles;
-    const TensorMap& b = wide ? wide_b : tail_b;
-    const int b_rows = wide ? share_of_b(TILE_N) : share_of_b(TAIL_N), b_first = rank() * b_rows;
-    const bool a_is_reused =
-        tile + schedule.stride() < schedule.tiles && schedule.group(next_corner) == schedule.group(corner);
-    const int first_kept = schedule.slices - (a_is_reused ? KEPT : 0);
-    if (KEEP_PACE && tile != schedule.first()) keep_pace(schedule, tile);
+  const u64 keep = evict_normally(), drop = when_not_kept();
 #pragma unroll 1
-    for (int slice = 0; slice < schedule.slices; ++slice, stage.advance()) {
-      const int k = (backwards ? schedule.slices - 1 - slice : slice) * TILE_K;
+  for (int wave = 0; wave < schedule.waves; ++wave) {
+    const Tile tile = next;
+    const TensorMap& b = schedule.is_wide(wave) ? wide_b : tail_b;
+    const int b_rows = schedule.is_wide(wave) ? share_of_b(TILE_N) : share_of_b(TAIL_N), b_first = rank() * b_rows;
+    const bool backwards = ALTERNATE_K && wave % 2;  // to begin with the slices that the last wave left in the L2 cache
+    if (KEEP_PACE && wave > 0) schedule.keep_pace(wave);
+#pragma unroll 1
+    for (int left = schedule.slices; left > 0; --left, stage.advance()) {
+      const int k = (backwards ? left - 1 : schedule.slices - left) * TILE_K;
+      const u64 for_a = left <= tile.a_kept ? keep : drop, for_b = left <= tile.b_kept ? keep : drop;
       barrier_wait(stage.emptied(), stage.parity ^ 1);
       barrier_expect(stage.filled(), A_BYTES + CLUSTER * b_rows * ROW_BYTES);
-      tma_load<CLUSTER>(stage.b() + b_first * ROW_BYTES, b, corner.y + b_first, k, stage.filled(), drop);
-      tma_load<1>(stage.a(), a, corner.x, k, stage.filled(), slice < first_kept ? drop : keep);
-      if (KEEP_PACE && slice == max(schedule.slices - SLACK, 0))
-        atomicInc(schedule.progress, schedule.tiles * CLUSTER - 1);
+      await_previous_kernel();  // as late as can be; it costs nothing once that has ended
+      tma_load<CLUSTER>(stage.b() + b_first * ROW_BYTES, b, tile.column + b_first, k, stage.filled(), for_b);
+      tma_load<1>(stage.a(), a, tile.row, k, stage.filled(), for_a);
+      if (left == min(schedule.slices, SLACK)) {
+        if (KEEP_PACE) schedule.report_tile();
+        if (wave + 1 < schedule.waves) next = schedule.tile(wave + 1);
+      }
     }
-    corner = next_corner;
-    backwards ^= ALTERNATE_K;  // a wave begins with the slices that the last one left in the L2 cache
   }
   // The block must outlive the last arrivals from the cluster's other blocks.
   for (int i = 0; i < STAGES; ++i, stage.advance()) barrier_wait(stage.emptied(), stage.parity ^ 1);
 }
+
+// A last piece that would be too wide moves left, and writes some columns a second time.
+__device__ __forceinline__ int column_of(int piece, int width) { return min(piece * PIECE_N, width - PIECE_N); }
 
 // Where TMA expects that byte of that row.
 __device__ __forceinline__ int swizzled(int row, int byte) { return row * ROW_BYTES + (byte ^ row % 8 * 16); }
@@ -124,9 +106,10 @@ struct Consumer {
   const Schedule& schedule;
   const int warp;
   Stage stage;
-  // A finished tile: for every 8 columns, a pair in row lane / 4 of the warp's 16 rows, and the pair 8 rows below.
+  // A finished tile, piece by piece: for every 8 columns, a pair in row lane / 4 of the warp's 16 rows, and the pair
+  // 8 rows below.
   u32 result[words(TILE_N)];
-  int held_tile = -1;
+  int held_wave = -1;
 
   __device__ u32 own_piece() const { return shared_address(PIECES_AT + warp * PIECE_BYTES); }
   __device__ u32 own_rows(int ahead) const {
@@ -134,13 +117,13 @@ struct Consumer {
   }
   __device__ void sync_warpgroup() const { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); }
 
-  // A last piece that would be too wide moves left, and writes some columns a second time.
-  template <int WIDTH>
-  __device__ __forceinline__ void store_piece(int2 corner, int piece, u32 staging) {
-    const int column = min(piece * PIECE_N, WIDTH - PIECE_N);
+  // A slice is spent once every warp of the warpgroup has multiplied it, and they multiply together.
+  __device__ void release(u32 emptied) const { barrier_arrive_at<CLUSTER>(emptied, threadIdx.x % 128); }
+
+  __device__ __forceinline__ void store_piece(Tile tile, int width, int piece, u32 staging) {
 #pragma unroll
     for (int byte = 0; byte < ROW_BYTES; byte += 32) {
-      const int r = words(column) + byte / 8;
+      const int r = words(piece * PIECE_N) + byte / 8;
       if constexpr (OUTPUT_BYTES == 2) {
         const u32 to = staging + swizzled(lane() % 16, byte + lane() / 16 * 16);
         stmatrix(to, result[r], result[r + 1], result[r + 2], result[r + 3]);
@@ -152,21 +135,27 @@ struct Consumer {
     }
     fence_for_tma();
     __syncwarp();
-    if (lane() == 0) tma_store(c, corner.x + 16 * warp, corner.y + column, staging);
+    if (lane() == 0) tma_store(c, tile.row + 16 * warp, tile.column + column_of(piece, width), staging);
   }
 
   __device__ __forceinline__ void store_held(int first, int end) {
+    const int width = TAIL_WAVES == 1 || schedule.is_wide(held_wave) ? TILE_N : TAIL_N;
 #pragma unroll
     for (int piece = first; piece < end; ++piece) {
+      if (piece * PIECE_N >= width) break;
       tma_store_wait<0>();
-      store_piece<TILE_N>(schedule.corner(held_tile), piece, own_piece());
+      store_piece(schedule.tile(held_wave), width, piece, own_piece());
     }
   }
 
   template <int COUNT>
   __device__ __forceinline__ void take_result(const SUM (&sums)[COUNT], int column = 0) {
 #pragma unroll
-    for (int i = 0; i < words(2 * COUNT); ++i) result[words(column) + i] = output_word(sums, i);
+    for (int piece = 0; piece * PIECE_N < 2 * COUNT; ++piece) {
+      const int to = words(column + piece * PIECE_N), from = words(column_of(piece, 2 * COUNT));
+#pragma unroll
+      for (int i = 0; i < words(PIECE_N); ++i) result[to + i] = output_word(sums, from + i);
+    }
   }
 
   template <int COUNT>
@@ -191,13 +180,13 @@ struct Consumer {
       for (; slice < end; ++slice, stage.advance()) {
         multiply_slice(sums, stage, 0, slice > 0);
         wgmma_wait<1>();  // for the slice before this one
-        if (slice > 0) barrier_arrive_at<CLUSTER>(in_use, lane());
+        if (slice > 0) release(in_use);
         in_use = stage.emptied();
       }
-      if (piece < HELD && held_tile >= 0) store_held(piece, piece + 1);
+      if (piece < HELD && held_wave >= 0) store_held(piece, piece + 1);
     }
     wgmma_wait<0>();
-    barrier_arrive_at<CLUSTER>(in_use, lane());
+    release(in_use);
   }
 
   // Adds the last slices to some of the columns. The first warpgroup goes first, and from then on they take turns.
@@ -218,19 +207,19 @@ struct Consumer {
 
   // No next tile hides these stores. They leave together, through the warp's own rows of A in stages that are spent.
   template <int WIDTH>
-  __device__ __forceinline__ void last_tile(int2 corner) {
+  __device__ __forceinline__ void last_tile(Tile tile) {
     SUM sums[WIDTH / 2];
     if constexpr (ends_in_halves(WIDTH)) {
       const int ending = min(STAGES - 1, schedule.slices - 1);
       multiply(sums, schedule.slices - ending);
       finish_columns<0, HALF_N>(sums, ending);
       tma_store_wait<0>();
-      store_piece<WIDTH>(corner, 0, own_piece());
-      store_piece<WIDTH>(corner, 1, own_rows(STAGES - 1));
+      store_piece(tile, WIDTH, 0, own_piece());
+      store_piece(tile, WIDTH, 1, own_rows(STAGES - 1));
       finish_columns<HALF_N, WIDTH - HALF_N>(sums, ending);
-      store_piece<WIDTH>(corner, 2, own_rows(0));
-      if (WIDTH > 3 * PIECE_N) store_piece<WIDTH>(corner, 3, own_rows(1));
-      for (int slice = 0; slice < ending; ++slice, stage.advance()) barrier_arrive_at<CLUSTER>(stage.emptied(), lane());
+      store_piece(tile, WIDTH, 2, own_rows(0));
+      if (WIDTH > 3 * PIECE_N) store_piece(tile, WIDTH, 3, own_rows(1));
+      for (int slice = 0; slice < ending; ++slice, stage.advance()) release(stage.emptied());
     } else {
       multiply(sums, schedule.slices);
       take_result(sums);
@@ -238,54 +227,62 @@ struct Consumer {
 #pragma unroll
       for (int piece = 0; piece * PIECE_N < WIDTH; ++piece) {
         if (piece >= STAGES) tma_store_wait<STAGES - 1>();
-        store_piece<WIDTH>(corner, piece, own_rows(piece));
+        store_piece(tile, WIDTH, piece, own_rows(piece));
       }
     }
   }
 
+  template <int WIDTH>
+  __device__ __forceinline__ void hold_tile(int wave) {
+    SUM sums[WIDTH / 2];
+    multiply(sums, schedule.slices);
+    take_result(sums);
+    held_wave = wave;
+    store_held(HELD, PIECES);
+  }
+
   __device__ __forceinline__ void run() {
-    const int end = TAIL_N < TILE_N ? schedule.wide_tiles : schedule.tiles - schedule.stride();
-    int tile = schedule.first();
-    for (; tile < end; tile += schedule.stride()) {
-      SUM sums[TILE_N / 2];
-      multiply(sums, schedule.slices);
-      take_result(sums);
-      held_tile = tile;
-      store_held(HELD, PIECES);
-    }
-    if (TAIL_N == TILE_N || tile < schedule.tiles) last_tile<TAIL_N>(schedule.corner(tile));
-    else store_held(0, HELD);
+    int wave = 0;
+    for (; schedule.is_wide(wave); ++wave) hold_tile<TILE_N>(wave);
+#pragma unroll 1
+    for (int i = 1; i < TAIL_WAVES; ++i, ++wave) hold_tile<TAIL_N>(wave);
+    last_tile<TAIL_N>(schedule.tile(wave));
     tma_store_wait<0>();
   }
 };
 
 extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 128, 1) __cluster_dims__(CLUSTER, 1, 1)
 gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap wide_b,
-     const __grid_constant__ TensorMap tail_b, const __grid_constant__ TensorMap c,
-     const int2* corners, u32* progress, int wide_tiles, int tiles, int slices, int rows) {
-  const Schedule schedule{corners, progress, wide_tiles, tiles, slices, rows};
-  const int2 first_corner = schedule.corner(schedule.first());  // on its way during the set-up
+     const __grid_constant__ TensorMap tail_b, const __grid_constant__ TensorMap c, const Tile* tiles,
+     const int* first_seat_of_sm, Counters* counters, int waves, int slices,
+     const __grid_constant__ FirstWave first_wave) {
+  const u32 seat_barrier = shared_address(SEAT_AT);
+  const Schedule schedule{first_wave, tiles, counters, waves, slices, seat_barrier, seat_barrier + 8};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   if (threadIdx.x == 0) {
     for (Stage stage; stage.parity == 0; stage.advance()) {
       barrier_init(stage.filled(), 1);
-      barrier_init(stage.emptied(), CLUSTER * CONSUMER_WARPS);
+      barrier_init(stage.emptied(), CLUSTER * CONSUMER_WARPS / 4);
     }
-  } else if (threadIdx.x == 32) {
-    prefetch_map(a), prefetch_map(wide_b), prefetch_map(tail_b), prefetch_map(c);
-    if (PREFETCH) prefetch_slices(a, wide_b, first_corner, slices);
+    barrier_init(seat_barrier, 1);
   }
-  __syncthreads();
   publish_barriers();
   let_next_kernel_start();
 
-  // The consumers need the registers that the producer's warpgroup does not. Since they touch global memory only with
+  // The consumers need the registers that the producer's warpgroup does not. Since they write to global memory only
   // results of the producer's loads, its wait for the previous kernel covers them.
   if (warp >= CONSUMER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == CONSUMER_WARPS && elect_one()) produce(a, wide_b, tail_b, schedule, first_corner);
+    const int job = warp - CONSUMER_WARPS;
+    const Tile first = schedule.tile(0);
+    if (job == 1 && PREFETCH && elect_one()) prefetch_slices(a, wide_b, first, slices);
+    if (job == 2 && elect_one()) prefetch_map(wide_b), prefetch_map(a), prefetch_map(tail_b), prefetch_map(c);
+    await_barriers();
+    if (job == 0 && elect_one()) produce(a, wide_b, tail_b, schedule, first);
+    if (job == 3 && schedule.has_seats() && elect_one()) schedule.take_seat(first_seat_of_sm);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    await_barriers();
     Consumer consumer{c, schedule, warp};
     consumer.run();
   }

@@ -1,21 +1,23 @@
 """Builds and launches hopper.cu."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from fleet_kernels import driver, nvrtc, schedule
-from fleet_kernels.schedule import TILE_N
+from fleet_kernels import driver, gpcs, nvrtc, schedule
+from fleet_kernels.schedule import ROW_BYTES, TILE_N
 from fleet_kernels.variants import ELEMENT_BYTES, Types
 
 ARCH = "sm_90a"
 TILE_M, STAGES, THREADS = 128, 4, 384
-ROW_BYTES = 128  # of every box that TMA moves
+MOST_SMS = 144  # of the whole chip
 PIECE_ROWS = 16  # what a warp stores at a time
-SHARED_BYTES = STAGES * ((TILE_M + TILE_N) * ROW_BYTES + 16) + 8 * PIECE_ROWS * ROW_BYTES
+SHARED_BYTES = STAGES * ((TILE_M + TILE_N) * ROW_BYTES + 16) + 8 * PIECE_ROWS * ROW_BYTES + 16
 
 
 class _Product(NamedTuple):
@@ -51,6 +53,7 @@ class Techniques:
     start_early: bool = True
     keep_in_l2: bool = True
     prefetch: bool = True
+    rows_by_gpc: bool = True
 
     @property
     def cluster(self) -> int:
@@ -60,7 +63,7 @@ class Techniques:
 ALL = Techniques()
 
 
-def source(dtype: str, tail_width: int, using: Techniques = ALL) -> str:
+def source(dtype: str, tail_width: int, using: Techniques = ALL, tail_waves: int = 1) -> str:
     product = _PRODUCTS[dtype]
     sum_type = "int" if product.types.accumulator == "int32" else "float"
     macros = {
@@ -69,8 +72,10 @@ def source(dtype: str, tail_width: int, using: Techniques = ALL) -> str:
         "OUTPUT": nvrtc.PTX_TYPES[product.types.output],
         "OUTPUT_BYTES": ELEMENT_BYTES[product.types.output],
         "STAGES": STAGES,
+        "MOST_SMS": MOST_SMS,
+        "TILE_M": TILE_M,
         "TAIL_N": tail_width,
-        "GROUP_ROWS": schedule.GROUP_ROWS,
+        "TAIL_WAVES": tail_waves,
         "CLUSTER": using.cluster,
         "OVERLAP": using.overlap,
         "KEEP_PACE": using.keep_pace,
@@ -78,10 +83,12 @@ def source(dtype: str, tail_width: int, using: Techniques = ALL) -> str:
         "STAGGER_END": using.stagger_end,
         "KEEP_IN_L2": using.keep_in_l2,
         "PREFETCH": using.prefetch,
+        "ROWS_BY_GPC": using.rows_by_gpc,
     }
     halves = {TILE_N // 2, tail_width - TILE_N // 2} if tail_width >= 192 else set()  # in which the last tile ends
     instructions = "".join(_wgmma(product, sum_type, width) for width in sorted({TILE_N, tail_width, *halves}))
-    return nvrtc.defines(macros) + nvrtc.text_of("hopper_ptx.cuh") + instructions + nvrtc.text_of("hopper.cu")
+    headers = nvrtc.text_of("hopper_ptx.cuh") + nvrtc.text_of("hopper_schedule.cuh")
+    return nvrtc.defines(macros) + headers + instructions + nvrtc.text_of("hopper.cu")
 
 
 def _wgmma(product: _Product, sum_type: str, width: int) -> str:
@@ -102,30 +109,30 @@ __device__ __forceinline__ void wgmma({sum_type} (&sums)[{count}], u64 a, u64 b,
 
 def build(m: int, n: int, dtype: str, sms: int, using: Techniques = ALL) -> nvrtc.Binary:
     """The kernel for that output on a card with that many SMs. It needs no card."""
-    return nvrtc.build(source(dtype, _plan(m, n, dtype, sms, using).tail_width, using), ARCH)
+    plan = _plan(m, n, dtype, sms, using)
+    return nvrtc.build(source(dtype, plan.tail_width, using, plan.tail_waves), ARCH)
 
 
 def bind(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, types: Types, using: Techniques = ALL) -> driver.Launch:
     (m, k), n = a.shape, len(b)
     sms = torch.cuda.get_device_properties(a.device).multi_processor_count
     problem = (m, n, types.input, sms, using)
-    plan, corners = _plan(*problem), _corners_on(a.device, *problem)
+    plan, tables = _plan(*problem), _tables_on(a.device, *problem)
     function = driver.load(build(*problem).cubin, SHARED_BYTES, a.device.index)
-    blocks = using.cluster * min(sms // using.cluster, len(corners))
     shares_of_b = [8 * math.ceil(width / (8 * using.cluster)) for width in (TILE_N, plan.tail_width)]
-    tile_k, cluster_m = ROW_BYTES // a.itemsize, using.cluster * TILE_M
+    tile_k = ROW_BYTES // a.itemsize
     arguments = (
         driver.tensor_map(a, TILE_M, tile_k),
         *(driver.tensor_map(b, rows, tile_k) for rows in shares_of_b),
         driver.tensor_map(c, PIECE_ROWS, ROW_BYTES // c.itemsize),
-        corners,
-        torch.zeros(1, dtype=torch.int32, device=a.device),  # the blocks' progress
-        len(plan.wide),
-        len(corners),
+        tables.tiles,
+        tables.first_seat_of_sm,
+        torch.zeros(2 + MOST_SMS, dtype=torch.int32, device=a.device),  # the counters
+        len(plan.waves),
         math.ceil(k / tile_k),
-        math.ceil(m / cluster_m) * cluster_m,
+        tables.first_wave,
     )
-    config = driver.configuration(blocks, THREADS, SHARED_BYTES, using.start_early)
+    config = driver.configuration(using.cluster * len(plan.waves[0]), THREADS, SHARED_BYTES, using.start_early)
     return driver.Launch(function, config, arguments, mapped=(a, b, c))
 
 
@@ -135,7 +142,23 @@ def _plan(m: int, n: int, dtype: str, sms: int, using: Techniques) -> schedule.S
     return schedule.plan(m, n, clusters, using.cluster * TILE_M, using.narrow_tail, width_step)
 
 
+class _Tables(NamedTuple):
+    tiles: torch.Tensor
+    first_seat_of_sm: torch.Tensor
+    first_wave: bytes
+
+
 @functools.lru_cache(maxsize=16)
-def _corners_on(device: torch.device, m: int, n: int, dtype: str, sms: int, using: Techniques) -> torch.Tensor:
+def _tables_on(device: torch.device, m: int, n: int, dtype: str, sms: int, using: Techniques) -> _Tables:
     plan = _plan(m, n, dtype, sms, using)
-    return torch.tensor(plan.wide + plan.tail, dtype=torch.int32, device=device)
+    found = gpcs.find(device) if using.rows_by_gpc else []
+    seats = [len(gpc) // using.cluster for gpc in found]
+    *firsts, spare = itertools.accumulate(seats, initial=0)
+    first_seats = {sm: first for gpc, first in zip(found, firsts, strict=True) for sm in gpc}
+    first_seat_of_sm = [first_seats.get(sm, spare) % len(plan.waves[0]) for sm in range(MOST_SMS)]
+    tiles = np.array(schedule.table(plan, seats), dtype=np.int32)
+    return _Tables(
+        torch.tensor(tiles, device=device),
+        torch.tensor(first_seat_of_sm, dtype=torch.int32, device=device),
+        np.resize(tiles[0], (MOST_SMS // using.cluster, len(schedule.Tile._fields))).tobytes(),
+    )

@@ -13,15 +13,25 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
+__device__ __forceinline__ u32 sm_id() {
+  u32 id;
+  asm("mov.u32 %0, %%smid;" : "=r"(id));
+  return id;
+}
+
 __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes the barriers visible to the copy engine and to the cluster's other blocks.
+// Makes the barriers visible to the copy engine and to the cluster's other blocks. Every warp calls both, in turn.
 __device__ __forceinline__ void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;"
-               "barrier.cluster.arrive.relaxed.aligned;"
-               "barrier.cluster.wait.aligned;" ::: "memory");
+  __syncwarp();
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void await_barriers() {
+  __syncwarp();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 __device__ __forceinline__ void barrier_wait(u32 barrier, u32 parity) {
@@ -41,6 +51,19 @@ __device__ __forceinline__ void barrier_arrive_at(u32 barrier, u32 rank) {
                "@p mapa.shared::cluster.u32 remote, %0, %1;"
                "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
                ::"r"(barrier), "r"(rank), "n"(BLOCKS) : "memory");
+}
+
+// Stores a word in the cluster's block `rank`, and counts its bytes at that block's barrier.
+__device__ __forceinline__ void send_word(u32 rank, u32 to, int word, u32 barrier) {
+  asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %3, %0;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier]; }"
+               ::"r"(rank), "r"(to), "r"(word), "r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ int load_word(u32 from) {
+  int word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
 }
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
@@ -76,8 +99,9 @@ __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int row, 
   }
 }
 
-__device__ __forceinline__ void tma_prefetch(const TensorMap& map, int row, int column) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+__device__ __forceinline__ void tma_prefetch(const TensorMap& map, int row, int column, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;"
+               ::"l"(&map), "r"(column), "r"(row), "l"(policy));
 }
 
 // The kernel never reads what it stores, so the L2 cache may drop that first.

@@ -44,18 +44,19 @@ def test_a_rung_uses_the_instructions_of_its_technique(name, present, absent, tm
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tail_width", "product"),
+    ("dtype", "tail", "product"),
     [
-        ("bf16", 256, "HGMMA.64x128x16.F32.BF16"),
-        ("bf16", 248, "HGMMA.64x120x16.F32.BF16"),
-        ("fp16", 64, "HGMMA.64x64x16.F32"),
-        ("fp8", 232, "QGMMA.64x232x32.F32.E4M3.E4M3"),
-        ("int8", 256, "IGMMA.64x256x32.S8.S8"),
-        ("int8", 144, "IGMMA.64x144x32.S8.S8"),
+        ("bf16", (256, 1), "HGMMA.64x128x16.F32.BF16"),
+        ("bf16", (248, 1), "HGMMA.64x120x16.F32.BF16"),
+        ("fp16", (64, 1), "HGMMA.64x64x16.F32"),
+        ("fp8", (232, 3), "QGMMA.64x232x32.F32.E4M3.E4M3"),
+        ("int8", (256, 1), "IGMMA.64x256x32.S8.S8"),
+        ("int8", (144, 2), "IGMMA.64x144x32.S8.S8"),
     ],
 )
-def test_the_hopper_kernel_has_no_spills_and_keeps_its_products_asynchronous(dtype, tail_width, product, tmp_path):
-    binary = nvrtc.build(hopper.source(dtype, tail_width), "sm_90a")
+def test_the_hopper_kernel_has_no_spills_and_keeps_its_products_asynchronous(dtype, tail, product, tmp_path):
+    width, waves = tail
+    binary = nvrtc.build(hopper.source(dtype, width, tail_waves=waves), "sm_90a")
     assert NO_SPILLS in binary.log
     assert not re.search("serialized|ignored|warning", binary.log)
     code = disassemble(binary, tmp_path)

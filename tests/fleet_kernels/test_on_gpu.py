@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 
-from fleet_kernels import gemm, hopper, nvrtc
+from fleet_kernels import gemm, gpcs, hopper, nvrtc
 from fleet_kernels.variants import ELEMENT_BYTES, VARIANTS, Types
 from tasks.kernels import PATTERNS
 from tasks.kernels.check import EXACT, check_product, tolerance_for
@@ -22,6 +22,8 @@ from tests.support import local_device, measure_here, planned_family
 pytestmark = pytest.mark.gpu
 
 HOPPER = ["hopper", "hopper-fp8", "hopper-int8"]
+# On 132 SMs these end in a wide wave or in up to three narrow ones, with and without wide ones before.
+ENDINGS = [(1, 16), (1001, 528), (2048, 2048), (2300, 2320), (4000, 4080), (8448, 1024), (2048, 2560), (2048, 7424)]
 
 
 def check(bind, shape, types, pattern):
@@ -56,9 +58,7 @@ def test_square_and_oblong_products_are_right_in_every_type_and_pattern(name):
 
 
 @pytest.mark.parametrize("name", HOPPER)
-@pytest.mark.parametrize(
-    "shape", [(1, 16), (1001, 528), (2048, 2048), (2300, 2320), (4000, 4080), (8448, 1024)], ids=str
-)
+@pytest.mark.parametrize("shape", ENDINGS, ids=str)
 def test_the_hopper_kernel_is_exact_however_its_waves_and_slices_end(name, shape):
     for k in (16, 128, 144, 272, 400, 2064, 9008):
         check(binder(name), (*shape, k), VARIANTS[name].types[0], "signs")
@@ -69,6 +69,27 @@ def test_the_hopper_kernel_is_exact_without_each_technique(technique):
     binder("hopper")
     types, using = VARIANTS["hopper"].types[0], replace(hopper.ALL, **{technique: False})
     check(partial(hopper.bind, types=types, using=using), (4096, 4096, 1216), types, "signs")
+
+
+def test_the_hopper_kernel_is_exact_launch_after_launch_while_another_holds_some_sms():
+    bind, types = binder("hopper"), VARIANTS["hopper"].types[0]
+    a, b, c = operands((4096, 4096, 2048), types, "signs", "cuda")
+    launch, intrude = bind(a, b, c), bind(*operands((512, 512, 65536), types, "signs", "cuda"))
+    for turn in range(6):
+        c.fill_(torch.nan)
+        torch.cuda.synchronize()
+        if turn % 3:  # some clusters then run late, and in a GPC whose seats are taken
+            with torch.cuda.stream(torch.cuda.Stream()):
+                intrude()
+        launch()
+        check_product(a, b, c, EXACT)
+
+
+def test_the_gpcs_that_are_found_hold_most_sms_and_are_no_larger_than_hoppers():
+    binder("hopper")
+    sizes = [len(gpc) for gpc in gpcs.find(torch.device("cuda", 0))]
+    assert len(sizes) <= 8 and max(sizes) <= 18
+    assert sum(sizes) >= 0.8 * torch.cuda.get_device_properties(0).multi_processor_count
 
 
 def test_triton_takes_rows_that_tma_cannot_in_a_small_product():
