@@ -60,6 +60,7 @@ def review_of(
     catalog: Catalog, run: Run, overrides: Mapping[str, Any] | None, expect: Sequence[Expected], decisions: Decisions
 ) -> Review:
     evidence, damaged = _gather(catalog, run, overrides or {}, expect, decisions)
+    give_back(len(evidence.rows))
     plan = run.manifest.plan if run.manifest else {}
     # A run's record lists its devices, so only where there is none can a damaged file hide one.
     unread = (

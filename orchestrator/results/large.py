@@ -1,5 +1,6 @@
 """Keeps the frames of a large fleet small: what is the same in each row is held once, and work is done in parts."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -71,9 +72,10 @@ def by_parts(
 
 def give_back(rows: int) -> None:
     """Returns freed memory to the system, if a frame has so many rows that this is worth taking it anew."""
-    if rows >= 2 * _PART:
+    if rows >= 5 * _PART:
         pa.default_memory_pool().release_unused()
-        pa.system_memory_pool().release_unused()  # NumPy's too
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what NumPy has freed
+            trim(0)
 
 
 def without_repeats(rows: pd.DataFrame) -> pd.DataFrame:

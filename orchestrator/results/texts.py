@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from orchestrator.results.large import held_once, shrunk
+from orchestrator.results.large import give_back, held_once, shrunk
 
 _SPARSE = 8  # possible numbers for each row, up to which a table of them all is quicker than hashing
 
@@ -124,6 +124,8 @@ def stacked(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
             for index, rest in rests
         ]
         whole[name] = held_once(pd.concat(alike(*own) if _is_coded(like) else own, ignore_index=True))
+        del own
+        give_back(len(whole[name]))
     return pd.DataFrame(whole, copy=False)
 
 
