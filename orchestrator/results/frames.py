@@ -48,6 +48,7 @@ def as_frame(columns: dict[str, pa.ChunkedArray]) -> pd.DataFrame:
             made = pd.Series(np.nan if is_void else column.to_numpy(), index, _number_type(name), copy=True)
         series[name] = held_once(made)
         give_back(len(column))
+    pa.default_memory_pool().release_unused()
     return pd.DataFrame(series, copy=False)
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -16,6 +16,7 @@ from orchestrator.results.dataset import DataFile, Dataset, Vanished
 from orchestrator.results.layout import FAULTS, files_by_run, one_line
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.schema import PARTITION_COLUMNS, REQUIRED_COLUMNS, SCHEMA
+from orchestrator.results.twins import decoded
 
 PATH = "path"  # a column that may be asked for beside the schema's: the file that holds the row
 NOT_RESULTS = "it holds no results"  # the cause of a file that is someone's own table, and no damaged one
@@ -102,34 +103,40 @@ def _read_folder(dataset: Dataset, wanted: list[Wanted], schema: pa.Schema) -> R
 def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) -> pa.Table:
     from orchestrator.results.conform import conform  # slow to import, and `runs` seldom needs it
 
-    tables, origins, layout, places = [], [], None, []
+    tables, origins, layout, places = [], list[DataFile](), None, list[int]()
+    whole = defaultdict(list)  # by their layout's first file and their number of rows
+    numbers, lead = [], 0  # for each row of the tables, its file among the origins
     for _, group in itertools.groupby(sorted(files, key=lambda file: file.path), lambda file: file.path):
         file, *_ = pieces = list(group)
-        with _opened(dataset, file) as source:
+        # One request fetches a small file sooner than one for each column does.
+        content = dataset.read(file.path) if file.rows is None else None
+        with dataset.open(file.path) if content is None else nullcontext(pa.BufferReader(content)) as source:
             reader = pq.ParquetReader()
-            reader.open(source, pre_buffer=file.rows is not None and not dataset.is_local)
+            reader.open(source, pre_buffer=content is None and not dataset.is_local)
             # Not `metadata.schema`, which makes a cycle, and so keeps each file's large footer until a collection.
             if layout != (its := (pq.ParquetSchema(reader.metadata), file.host is None, file.accelerator is None)):
-                layout, places = its, _column_places(reader, file, schema.names)
-            tables.append(_rows_of(reader, places, [piece.rows for piece in pieces if piece.rows is not None]))
+                layout, places, lead = its, _column_places(reader, file, schema.names), len(origins)
+            if content is None:
+                tables.append(_rows_of(reader, places, [piece.rows for piece in pieces if piece.rows is not None]))
+                numbers.append(np.full(tables[-1].num_rows, len(origins)))
+            else:
+                whole[lead, tuple(places), reader.metadata.num_rows].append((len(origins), (reader, content)))
         origins.append(file)
-    table = pa.concat_tables(tables).combine_chunks()
-    numbers = np.repeat(np.arange(len(origins)), [part.num_rows for part in tables])
+    for (_, own_places, rows), alike in whole.items():
+        tables.append(decoded([opened for _, opened in alike], list(own_places)))
+        numbers.append(np.repeat([number for number, _ in alike], rows))
+    table, numbers_by_row = pa.concat_tables(tables).combine_chunks(), np.concatenate(numbers)
+    if (np.diff(numbers_by_row) < 0).any():
+        table, numbers_by_row = table.take(np.argsort(numbers_by_row, kind="stable")), np.sort(numbers_by_row)
     for name in (*PARTITION_COLUMNS, PATH):
         if name in schema.names and name not in table.column_names:
-            table = table.append_column(name, pa.array([getattr(f, name) for f in origins], pa.string()).take(numbers))
+            values = pa.array([getattr(file, name) for file in origins], pa.string())
+            table = table.append_column(name, values.take(numbers_by_row))
     return conform(table, schema)
 
 
-def _opened(dataset: Dataset, file: DataFile) -> AbstractContextManager[pa.NativeFile]:
-    """One request fetches a small file sooner than one for each column does."""
-    return pa.BufferReader(dataset.read(file.path)) if file.rows is None else dataset.open(file.path)
-
-
 def _rows_of(reader: pq.ParquetReader, places: list[int], spans: Sequence[range]) -> pa.Table:
-    """Reads only the row groups that the spans touch; with no span, all."""
-    if not spans:
-        return reader.read_all(places, use_threads=False)
+    """Reads only the row groups that the spans touch."""
     metadata, parts, start = reader.metadata, [], 0
     for group in range(reader.num_row_groups):
         stop = start + metadata.row_group(group).num_rows

@@ -242,3 +242,28 @@ def test_runs_keep_their_order_whatever_the_clock_said(tmp_path, monkeypatch, er
         monkeypatch.setattr(manifests, "datetime", clock)
         manifests.save(dataset, new_run(dataset, run_id, plan))
     assert [run.run_id for run in list_runs(dataset)] == ["c", "b", "a"]
+
+
+def test_no_damage_to_a_footer_ends_the_reader_or_costs_another_file(tmp_path):
+    dataset = Dataset(tmp_path)
+    dataset.append(row(host, 790, per_host=1) for host in range(2))
+    files = dataset.data_files()
+    whole, named = dataset.read(files[1].path), set()
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    start = whole.index(b"message", whole.index(b"details", footer))  # its entry, after the schema
+    for place in range(start, start + 64):
+        (tmp_path / files[1].path).write_bytes(whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :])
+        named |= set(read_files(dataset, files, ["host", "message", "value"]).damaged)
+    assert named == {files[1].path}
+
+
+def test_files_that_share_most_columns_keep_their_own_values_and_their_order(tmp_path):
+    dataset, messages = Dataset(tmp_path), [[None, None], ["x"], [None, None], [None, "late"], ["y"]]
+    for host, own in enumerate(messages):
+        dataset.append(row(host, 790, per_host=1, message=message) for message in own)
+    table = read_files(dataset, dataset.data_files(), ["host", "message", "value"]).table
+    assert table.to_pylist() == [
+        {"host": f"gpu-{host}", "message": message, "value": 790}
+        for host, own in enumerate(messages)
+        for message in own
+    ]
