@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from orchestrator.plan.build import EXAMPLE_DEVICE
+from orchestrator.plan.families import Family
 from orchestrator.plan.model import Plan, PlannedFamily
 from tasks.spec import BETWEEN_HOSTS, Case, Device, RailKind, Route, Sustained
 
-RAY_S = 7.0
-PROCESS_S = 2.0
-CASE_S = 0.5  # to prepare and check a case, and to time a burst, unless its family says that it takes longer
+RAY_S = 4.0
+PROCESS_S = 1.5
+CASE_S = 0.35  # to prepare and check a case, and to time a burst, unless its family says that it takes longer
 COUNTED_STEP_S = 0.05
 # Assumed, since they take several GPUs: for NCCL's ranks to meet; to open one more GPU; for a round of links.
 MEETING_S, CONTEXT_S, ROUND_S = 3.0, 0.5, 0.15
@@ -24,7 +25,19 @@ DEVICE_IN_A_FLEET = replace(
 
 
 def estimate_s(plan: Plan, device: Device = EXAMPLE_DEVICE) -> float:
-    return RAY_S + sum(family_s(planned, planned.cases(device), device) for planned in plan.families)
+    elapsed_s = 0.0
+    for planned in plan.families:
+        cases = planned.cases(device)
+        own_s = family_s(planned, cases, device)
+        elapsed_s += own_s - min(_ahead_s(planned.family, cases), elapsed_s, own_s)
+    return RAY_S + elapsed_s
+
+
+def _ahead_s(family: Family, cases: list[Case]) -> float:
+    """How much of its time can pass while earlier families measure."""
+    if not (family.can_warm_up or family.shares_process(cases)):
+        return 0
+    return PROCESS_S + sum(getattr(family.module, f"ESTIMATED_{part}_S", 0) for part in ("IMPORT", "AHEAD"))
 
 
 def family_s(planned: PlannedFamily, cases: list[Case], device: Device) -> float:

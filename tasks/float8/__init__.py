@@ -16,6 +16,7 @@ from tasks.spec import Away, Device, Judging, Sustained, Workload
 VERSION = 1
 KINDS = ("cuda", "rocm", "cpu")
 ESTIMATED_IMPORT_S, ESTIMATED_CASE_S = 8, 3  # each case is compiled
+ESTIMATED_AHEAD_S = 5
 
 Sizes = tuple[int, int, int]  # M, K, N: tokens, input features, output features
 

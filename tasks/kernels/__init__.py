@@ -14,7 +14,7 @@ from tasks.spec import Away, Burst, Case, Device, Judging, Sustained, Workload
 
 VERSION = 2
 KINDS = ("cuda", "rocm")
-ESTIMATED_CASE_S = 0.8  # each kernel is compiled
+ESTIMATED_CASE_S, ESTIMATED_AHEAD_S = 0.8, 10  # each kernel is compiled
 
 REST_S = 0.2  # before each burst; it is most of a case's time
 

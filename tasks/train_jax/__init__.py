@@ -14,7 +14,7 @@ from tasks.spec import Away, Case, Device, Judging, Workload
 from tasks.train_jax.description import Training
 
 VERSION = 2
-ESTIMATED_CASE_S = 12.5  # each step is compiled
+ESTIMATED_CASE_S, ESTIMATED_AHEAD_S = 14, 11.5  # each step is compiled
 
 GPT2_SIZES = {"vocabulary": 50257, "width": 768, "layers": 12}
 CPU_SIZES = {"vocabulary": 8192, "width": 256, "layers": 4}

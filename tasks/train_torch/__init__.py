@@ -18,6 +18,7 @@ from tasks.train_torch.sizes import GPT2, needed_bytes, step_flops
 VERSION = 1
 KINDS = ("cuda", "rocm", "cpu")
 ESTIMATED_IMPORT_S, ESTIMATED_CASE_S = 7, 4.5  # each case builds a model, and some compile it
+ESTIMATED_AHEAD_S = 13
 
 MODE_DTYPES = {"fp32": "fp32", "amp": "fp16", "tuned": "bf16"}  # the slowest first
 
