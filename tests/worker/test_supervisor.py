@@ -1,5 +1,6 @@
 """A node's supervisor with real processes, and without Ray."""
 
+import itertools
 import json
 import os
 from dataclasses import replace
@@ -47,17 +48,17 @@ def test_each_family_gets_a_fresh_process_that_is_gone_afterwards():
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
-def test_gpus_that_take_turns_start_together_and_one_that_crashes_costs_only_its_case(monkeypatch):
+def test_eight_gpus_that_take_turns_start_together_and_one_that_crashes_costs_only_its_case(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(FAKES))
-    monkeypatch.setenv("FAKE_GPUS", json.dumps([{"uuid": f"GPU-{n}"} for n in range(3)]))
+    monkeypatch.setenv("FAKE_GPUS", json.dumps([{"uuid": f"GPU-{n}"} for n in range(8)]))
     gpus = tuple(found for found in take_inventory(timeout_s=30).devices if found.resource == "GPU")
     job = job_for(planned_family(SCRIPTED, "steps=ok,segfault,ok"), gpus, layout="turns")
     first, *rest = job.queue
-    outcomes = rows_of(replace(job, cases={"GPU-0": (first,), "GPU-1": tuple(rest), "GPU-2": (first,)}))
-    assert [outcome["status"] for outcome in outcomes] == ["ok", "error", "ok", "ok"]
-    first, second, third = (outcome["details"] for outcome in outcomes if outcome["status"] == "ok")
-    assert first["ended"] < second["began"] < second["ended"] < third["began"]
-    assert third["imported"] < first["began"]
+    outcomes = rows_of(replace(job, cases={f"GPU-{n}": (first,) for n in range(8)} | {"GPU-1": tuple(rest)}))
+    assert [outcome["status"] for outcome in outcomes] == ["ok", "error", *["ok"] * 7]
+    turns = [outcome["details"] for outcome in outcomes if outcome["status"] == "ok"]
+    assert all(earlier["ended"] < later["began"] for earlier, later in itertools.pairwise(turns))
+    assert max(turn["imported"] for turn in turns[2:]) < turns[0]["began"]
 
 
 def test_a_missing_library_makes_only_its_family_unavailable(tmp_path):
