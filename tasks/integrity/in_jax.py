@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tasks.integrity import workloads
 from tasks.integrity.case import CPU_PATTERN_BYTES, PatternCase, ProductCase
 from tasks.integrity.freivalds import verify_on_host
 from tasks.shared.jax_products import DTYPES, check_product, random_normal
-from tasks.spec import MIB, Device, Workload, WrongResult
+from tasks.spec import MIB, Device, Workload
 
 WORD_BYTES = 4  # a TPU has no wider integers
 
@@ -64,10 +65,7 @@ class CheckedLoad:
         if self._ever_differed.any():
             places = np.argwhere(np.array(self._ever_differed))
             self._ever_differed = jnp.zeros_like(self._ever_differed)
-            raise WrongResult(
-                f"{len(places):,} of {self._output.size:,} elements changed between repeats of one product, "
-                f"in {self.products:,} repeats: first {', '.join(map(str, places[:5].tolist()))}"
-            )
+            raise workloads.changed_elements(places, self._output.size, self.products)
 
     def _verify_references(self) -> None:
         if self._is_exact:
@@ -78,22 +76,8 @@ class CheckedLoad:
                 check_product(left, self._right, reference, self._dtype)
 
 
-# A burn-in's intervals are cases of one process. They share their load, so that the device gets no pause to cool in.
-_burn_in: list[CheckedLoad] = []
-
-
 def products(case: ProductCase) -> Workload:
-    assert case.shape
-    m, n, k = case.shape
-    if case.elapsed_s is not None and not _burn_in:
-        _burn_in.append(CheckedLoad(case))
-    load = CheckedLoad(case) if case.elapsed_s is None else _burn_in[0]
-    return Workload(
-        step=load.step,
-        check=load.check,
-        flops=2 * m * n * k,
-        details=lambda: {"checked_products": load.products, "elapsed_s": case.elapsed_s},
-    )
+    return workloads.of_products(case, lambda: CheckedLoad(case))
 
 
 def _pattern(words: int, start: np.uint32, mask: np.uint32, is_random: bool) -> jax.Array:
@@ -135,17 +119,7 @@ def patterns(case: PatternCase, device: Device) -> Workload:
         worst[:] = [_read(*each, mask, is_random) for each in zip(worst, blocks, starts, strict=True)]
         return list(worst)
 
-    def check() -> None:
-        counts, firsts = np.array(worst, np.int64).T
-        if len(bad_blocks := np.flatnonzero(counts)):
-            offsets = [f"{(number * words + firsts[number]) * WORD_BYTES:#x}" for number in bad_blocks[:5]]
-            raise WrongResult(
-                f"{counts.sum():,} of {len(blocks) * words:,} words read back wrong: "
-                f"first at byte {', '.join(offsets)} of the tested memory"
-            )
-
-    tested_bytes = len(blocks) * words * WORD_BYTES
-    return Workload(step=step, check=check, bytes=2 * tested_bytes, details=lambda: {"tested_bytes": tested_bytes})
+    return workloads.of_patterns(step, lambda: np.array(worst).tolist(), len(blocks), words, WORD_BYTES)
 
 
 def _free_bytes() -> int:

@@ -4,8 +4,9 @@ import random
 
 import torch
 
+from tasks.integrity import workloads
 from tasks.integrity.case import CPU_PATTERN_BYTES, PatternCase
-from tasks.spec import MIB, Device, Workload, WrongResult
+from tasks.spec import MIB, Device, Workload
 
 WORD_BYTES = 8
 
@@ -39,13 +40,4 @@ def workload(case: PatternCase, device: Device) -> Workload:
         torch.where(found > worst, torch.stack(places), first, out=first)
         torch.maximum(worst, found, out=worst)
 
-    def check() -> None:
-        if bad_blocks := worst.nonzero().flatten().tolist():
-            offsets = [f"{(number * words + int(first[number])) * WORD_BYTES:#x}" for number in bad_blocks[:5]]
-            raise WrongResult(
-                f"{int(worst.sum()):,} of {len(blocks) * words:,} words read back wrong: "
-                f"first at byte {', '.join(offsets)} of the tested memory"
-            )
-
-    tested_bytes = len(blocks) * words * WORD_BYTES
-    return Workload(step=step, check=check, bytes=2 * tested_bytes, details=lambda: {"tested_bytes": tested_bytes})
+    return workloads.of_patterns(step, lambda: torch.stack([worst, first], 1).tolist(), len(blocks), words, WORD_BYTES)

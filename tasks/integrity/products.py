@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import torch
 
+from tasks.integrity import workloads
 from tasks.integrity.case import ProductCase
 from tasks.integrity.freivalds import verify_on_host
 from tasks.shared.torch_products import check_product, element_types, random_normal
-from tasks.spec import Device, Workload, WrongResult
+from tasks.spec import Device, Workload
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -51,10 +52,7 @@ class CheckedLoad:
             self._is_verified = True
         if len(places := self._ever_differed.nonzero()):
             self._ever_differed.zero_()
-            raise WrongResult(
-                f"{len(places):,} of {self._differs.numel():,} elements changed between repeats of one product, "
-                f"in {self.products:,} repeats: first {', '.join(map(str, places[:5].tolist()))}"
-            )
+            raise workloads.changed_elements(places, self._differs.numel(), self.products)
 
     def _verify_references(self) -> None:
         if self._case.inputs == "exact":
@@ -77,19 +75,5 @@ def _product(case: ProductCase, device: Device) -> Callable[[torch.Tensor, torch
     return torch.mm
 
 
-# A burn-in's intervals are cases of one process. They share their load, so that the device gets no pause to cool in.
-_burn_in: list[CheckedLoad] = []
-
-
 def workload(case: ProductCase, device: Device) -> Workload:
-    assert case.shape
-    m, n, k = case.shape
-    if case.elapsed_s is not None and not _burn_in:
-        _burn_in.append(CheckedLoad(case, device))
-    load = CheckedLoad(case, device) if case.elapsed_s is None else _burn_in[0]
-    return Workload(
-        step=load.step,
-        check=load.check,
-        flops=2 * m * n * k,
-        details=lambda: {"checked_products": load.products, "elapsed_s": case.elapsed_s},
-    )
+    return workloads.of_products(case, lambda: CheckedLoad(case, device))
