@@ -5,7 +5,7 @@ import fcntl
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -19,13 +19,9 @@ def folder(name: str) -> Path:
 def once(recipe: str, make: Callable[[], bytes]) -> bytes:
     """`recipe` holds all that decides what `make` returns. Whatever is wrong with the cache, `make` stands in."""
     path = folder("kernels") / hashlib.sha256(recipe.encode()).hexdigest()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b", buffering=0)
-    except OSError:
-        return make()
-    with file:
-        _lock(file)
+    with alone(path) as file:
+        if not file:
+            return make()
         with contextlib.suppress(OSError):
             file.seek(0)
             digest, content = file.read(32), file.read()
@@ -36,6 +32,23 @@ def once(recipe: str, make: Callable[[], bytes]) -> bytes:
             file.truncate(0)
             file.write(hashlib.sha256(content).digest() + content)
         return content
+
+
+@contextlib.contextmanager
+def alone(path: Path) -> Iterator[IO[bytes] | None]:
+    """Waits its turn at that file, and yields it, or None if it cannot be written.
+
+    The file belongs inside the cache that it guards: hosts that share only one of the two would wait in vain.
+    """
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b", buffering=0)
+    except OSError:
+        file = None
+    with file or contextlib.nullcontext():
+        if file:
+            _lock(file)
+        yield file
 
 
 def _lock(file: IO[bytes]) -> None:

@@ -23,6 +23,7 @@ from tasks.spec import ALONE, Device
 
 
 def main(job: Job | Upcoming, send: Callable[[object], None]) -> None:
+    os.environ.setdefault("TRITON_CACHE_MANAGER", "fleet_kernels.triton_cache:OnceForAll")
     if isinstance(job, Upcoming):
         send(Warming())
         if not _warm_up(job, send):

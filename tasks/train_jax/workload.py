@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tasks.shared import training
 from tasks.spec import Device, Unavailable, Workload
+from tasks.train_jax.compiling import compile_once
 from tasks.train_jax.description import Training
 from tasks.train_jax.step import (
     AXIS,
@@ -45,13 +46,15 @@ def _initializer(t: Training, mesh: Mesh) -> Any:
     initialize = jax.jit(
         functools.partial(initial_state, t), in_shardings=everywhere, out_shardings=everywhere, donate_argnums=0
     )
-    return initialize.lower(parameter_shapes(t)).compile(COMPILER_OPTIONS.get(mesh.devices.flat[0].platform))
+    return compile_once(
+        initialize.lower(parameter_shapes(t)), mesh, COMPILER_OPTIONS.get(mesh.devices.flat[0].platform)
+    )
 
 
 @functools.lru_cache(1)
 def _step(t: Training, mesh: Mesh) -> Any:
     try:
-        return training_step(t, mesh).lower(_initializer(t, mesh).out_info, np.int32(0), np.False_).compile()
+        return compile_once(training_step(t, mesh).lower(_initializer(t, mesh).out_info, np.int32(0), np.False_), mesh)
     except RuntimeError as error:
         if t.attention == "cudnn" and "cudnn" in str(error).lower():
             cure = "repair cuDNN, or set train-jax.attention=xla"

@@ -26,6 +26,7 @@ def warm_up(cases, device):
 def prepare(case, device):
     if kernel := os.environ.get("KERNEL"):
         build_counting(kernel, Path(os.environ["FOLDER"], f"compiled-{device.index}"))
+        build_in_triton(Path(os.environ["FOLDER"], f"triton-compiled-{device.index}"))
     if os.environ.get("WARM_UP") == "intrude":  # as in a container, where the driver lists each under a strange id
         listing = Path(os.environ["FOLDER"], device.device_id)
         aliases = [listing / str(5_000_000 + n) for n in range(1 + len(waiting()))]
@@ -57,3 +58,17 @@ def build_counting(source, mark):
     compile_it = nvrtc._compile
     nvrtc._compile = lambda *arguments: mark.touch() or time.sleep(1) or compile_it(*arguments)
     assert nvrtc.build(source, "sm_90").cubin.startswith(b"\x7fELF")
+
+
+def build_in_triton(mark):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    @triton.jit
+    def nothing(target):
+        pass
+
+    make_ir = triton.compiler.ASTSource.make_ir
+    triton.compiler.ASTSource.make_ir = lambda *arguments: mark.touch() or time.sleep(1) or make_ir(*arguments)
+    source = triton.compiler.ASTSource(nothing, {"target": "*fp32"})
+    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"].startswith(b"\x7fELF")

@@ -84,10 +84,27 @@ def test_a_stopped_process_ends_with_its_supervisor(jobs, tmp_path):
 
 
 def test_a_host_with_eight_gpus_compiles_a_kernel_once(jobs, tmp_path):
-    _, job = jobs(gpus=8, KERNEL='extern "C" __global__ void k() {}', XDG_CACHE_HOME=str(tmp_path))
+    caches = dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR"), str(tmp_path))
+    _, job = jobs(gpus=8, KERNEL='extern "C" __global__ void k() {}', **caches)
     job = replace(job, cases={device_id: cases[1:] for device_id, cases in job.cases.items()})
     assert [row["status"] for row in rows_of(job)] == ["ok"] * 8
-    assert len(list(tmp_path.glob("compiled-*"))) == 1
+    assert [len(list(tmp_path.glob(marks))) for marks in ("compiled-*", "triton-compiled-*")] == [1, 1]
+
+
+def test_eight_that_want_one_jax_program_compile_it_once(tmp_path):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+import jax
+from tasks.train_jax.compiling import compile_once
+mesh, events = jax.sharding.Mesh(jax.devices()[:1], "x"), []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.rsplit("/")[-1]))
+programs = [jax.jit(lambda x: jax.numpy.sort(x @ x)).lower(jax.ShapeDtypeStruct((64, 64), "f4")) for _ in range(8)]
+list(ThreadPoolExecutor(8).map(lambda program: compile_once(program, mesh), programs))
+print(events.count("cache_misses"), events.count("cache_hits"))
+"""
+    env = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    env |= {"JAX_PLATFORMS": "cpu"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | env, text=True) == "1 7\n"
 
 
 def test_a_damaged_or_unusable_cache_is_not_believed(monkeypatch, tmp_path):
