@@ -70,12 +70,25 @@ def digest_of(file: DataFile) -> int:
     return int((named and named["digest"]) or hashlib.sha256(file.path.encode()).hexdigest()[:12], 16) + file.size
 
 
+def opened(source: pa.NativeFile, pre_buffer: bool = False) -> pq.ParquetReader:
+    """Rows are told apart by their place, so a footer whose counts disagree is damaged."""
+    reader = pq.ParquetReader()
+    reader.open(source, pre_buffer=pre_buffer)
+    metadata = reader.metadata
+    check_count(sum(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)), metadata.num_rows)
+    return reader
+
+
+def check_count(found: int, stated: int) -> None:
+    if found != stated:
+        raise ValueError(f"it has {found} rows where its footer says {stated}")
+
+
 def parts_of(dataset: Dataset, file: DataFile) -> list[Part]:
     """A file that lists none, or that someone has rewritten, is its own one part."""
     if is_merged(file):
         with dataset.open(file.path) as source:
-            reader = pq.ParquetReader()
-            reader.open(source)
+            reader = opened(source)
         listed = json.loads((reader.metadata.metadata or {}).get(PARTS_NOTE.encode(), "[]"))
         stops = list(itertools.accumulate((rows for _, _, rows in listed), initial=0))
         if listed and stops[-1] == reader.metadata.num_rows:

@@ -113,9 +113,9 @@ def _merge(
     holdings, tables = {}, {}
     for file in files:
         try:
-            reader = pq.ParquetReader()
-            reader.open(pa.BufferReader(dataset.read(file.path)))
+            reader = layout.opened(pa.BufferReader(dataset.read(file.path)))
             table, parts = reader.read_all(use_threads=False), layout.parts_of(dataset, file)
+            layout.check_count(table.num_rows, reader.metadata.num_rows)
         except Vanished:
             raise
         except FAULTS as error:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.results.dataset import DataFile, Dataset, Vanished
-from orchestrator.results.layout import FAULTS, files_by_run, one_line
+from orchestrator.results.layout import FAULTS, check_count, files_by_run, one_line, opened
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.schema import PARTITION_COLUMNS, REQUIRED_COLUMNS, SCHEMA
 from orchestrator.results.twins import decoded
@@ -111,8 +111,7 @@ def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) 
         # One request fetches a small file sooner than one for each column does.
         content = dataset.read(file.path) if file.rows is None else None
         with dataset.open(file.path) if content is None else nullcontext(pa.BufferReader(content)) as source:
-            reader = pq.ParquetReader()
-            reader.open(source, pre_buffer=content is None and not dataset.is_local)
+            reader = opened(source, pre_buffer=content is None and not dataset.is_local)
             # Not `metadata.schema`, which makes a cycle, and so keeps each file's large footer until a collection.
             if layout != (its := (pq.ParquetSchema(reader.metadata), file.host is None, file.accelerator is None)):
                 layout, places, lead = its, _column_places(reader, file, schema.names), len(origins)
@@ -123,7 +122,8 @@ def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) 
                 whole[lead, tuple(places), reader.metadata.num_rows].append((len(origins), (reader, content)))
         origins.append(file)
     for (_, own_places, rows), alike in whole.items():
-        tables.append(decoded([opened for _, opened in alike], list(own_places)))
+        tables.append(decoded([each for _, each in alike], list(own_places)))
+        check_count(tables[-1].num_rows, rows * len(alike))
         numbers.append(np.repeat([number for number, _ in alike], rows))
     table, numbers_by_row = pa.concat_tables(tables).combine_chunks(), np.concatenate(numbers)
     if (np.diff(numbers_by_row) < 0).any():
@@ -142,6 +142,7 @@ def _rows_of(reader: pq.ParquetReader, places: list[int], spans: Sequence[range]
         stop = start + metadata.row_group(group).num_rows
         if within := [(max(s.start, start), min(s.stop, stop)) for s in spans if s.start < stop and s.stop > start]:
             table = reader.read_row_group(group, places, use_threads=False)
+            check_count(table.num_rows, stop - start)
             parts += [table.slice(first - start, last - first) for first, last in within]
         start = stop
     return pa.concat_tables(parts) if parts else reader.read_row_groups([], places)

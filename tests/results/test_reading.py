@@ -1,5 +1,6 @@
 """Other tools' files, the cache, and the bounded history, through real Parquet."""
 
+import itertools
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -255,6 +256,22 @@ def test_no_damage_to_a_footer_ends_the_reader_or_costs_another_file(tmp_path):
         (tmp_path / files[1].path).write_bytes(whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :])
         named |= set(read_files(dataset, files, ["host", "message", "value"]).damaged)
     assert named == {files[1].path}
+
+
+@pytest.mark.parametrize("columns", [["host", "value"], ["host", "device_id", "value"]])
+def test_a_wrong_count_in_a_footer_moves_no_row_to_another_host(tmp_path, columns):
+    dataset = Dataset(tmp_path)
+    dataset.append(row(host, 100 * host + n, per_host=1) for host, rows in enumerate((13, 9, 15)) for n in range(rows))
+    files, named = dataset.data_files(), set()
+    whole, sound = dataset.read(files[0].path), read_files(dataset, files, columns).table.to_pylist()
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    counts = [n + 1 for n in range(footer, len(whole)) if whole[n : n + 2] == bytes([0x16, 2 * 13])]  # in Thrift
+    for place, count in itertools.product(counts, (9, 15)):
+        (tmp_path / files[0].path).write_bytes(whole[:place] + bytes([2 * count]) + whole[place + 1 :])
+        reading = read_files(dataset, files, columns)
+        assert reading.table.to_pylist() == sound[13 * len(reading.damaged) :]
+        named |= set(reading.damaged)
+    assert named == {files[0].path}
 
 
 def test_files_that_share_most_columns_keep_their_own_values_and_their_order(tmp_path):
