@@ -23,6 +23,7 @@ NOT_RESULTS = "it holds no results"  # the cause of a file that is someone's own
 
 _BYTES_PER_BATCH = 2**21  # of files on a disk. Larger batches cost more in fresh memory than they save in calls
 _OBJECTS_PER_BATCH = 8
+_OPEN_FILES = 128  # at once. A parsed footer takes many times the memory that a small file does
 
 Wanted = tuple[str | None, DataFile]  # with the id of its run, if it is one of ours
 
@@ -103,11 +104,18 @@ def _read_folder(dataset: Dataset, wanted: list[Wanted], schema: pa.Schema) -> R
 def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) -> pa.Table:
     from orchestrator.results.conform import conform  # slow to import, and `runs` seldom needs it
 
+    by_path = [list(own) for _, own in itertools.groupby(sorted(files, key=lambda f: f.path), lambda f: f.path)]
+    starts = range(0, len(by_path), _OPEN_FILES)
+    return conform(pa.concat_tables(_as_stored(dataset, by_path[n : n + _OPEN_FILES], schema) for n in starts), schema)
+
+
+def _as_stored(dataset: Dataset, files: Sequence[list[DataFile]], schema: pa.Schema) -> pa.Table:
+    """Each file is given as its wanted pieces."""
     tables, origins, layout, places = [], list[DataFile](), None, list[int]()
     whole = defaultdict(list)  # by their layout's first file and their number of rows
     numbers, lead = [], 0  # for each row of the tables, its file among the origins
-    for _, group in itertools.groupby(sorted(files, key=lambda file: file.path), lambda file: file.path):
-        file, *_ = pieces = list(group)
+    for pieces in files:
+        file = pieces[0]
         # One request fetches a small file sooner than one for each column does.
         content = dataset.read(file.path) if file.rows is None else None
         with dataset.open(file.path) if content is None else nullcontext(pa.BufferReader(content)) as source:
@@ -132,7 +140,7 @@ def _read_alike(dataset: Dataset, files: Sequence[DataFile], schema: pa.Schema) 
         if name in schema.names and name not in table.column_names:
             values = pa.array([getattr(file, name) for file in origins], pa.string())
             table = table.append_column(name, values.take(numbers_by_row))
-    return conform(table, schema)
+    return table
 
 
 def _rows_of(reader: pq.ParquetReader, places: list[int], spans: Sequence[range]) -> pa.Table:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator import review
-from orchestrator.results import cache, history, large
+from orchestrator.results import cache, history, large, read
 from orchestrator.results import manifest as manifests
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.merge import merge_run
@@ -284,3 +284,13 @@ def test_files_that_share_most_columns_keep_their_own_values_and_their_order(tmp
         for host, own in enumerate(messages)
         for message in own
     ]
+
+
+def test_a_folder_of_many_files_is_decoded_a_few_at_a_time(tmp_path, monkeypatch):
+    dataset, held = Dataset(tmp_path), []
+    for run in range(8):
+        dataset.append([row(0, run, run)])
+    monkeypatch.setattr(read, "_OPEN_FILES", 3)
+    monkeypatch.setattr(read, "decoded", lambda *given, real=read.decoded: held.append(len(given[0])) or real(*given))
+    reading = read.read_runs(dataset, {file.name: [file] for file in dataset.data_files()}, ["host", "value"])
+    assert (reading.table["value"].to_pylist(), held) == ([*range(8)], [3, 3, 2])
