@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.results.read import Reading, joined
+from orchestrator.results.read import PATH, Reading, joined
 from orchestrator.results.runs import Catalog, Run
 
 # In devices of all the runs together. A merged file costs as much to read for one run as for its neighbours too.
@@ -47,12 +47,24 @@ class Shelf(Catalog):
             if _size([*runs, run]) > _READ_AHEAD:
                 break
             runs.append(run)
-        if len(runs) < 2 or (reading := super().read(runs, self.columns)).damaged:  # each names its own damage
-            return
-        for run in runs:
-            self._held[run.run_id] = run, reading.table.filter(pc.equal(reading.table["run_id"], run.run_id))
+        self._held.update(self._split(runs) if len(runs) > 1 else {})
         while _size([run for run, _ in self._held.values()]) > _KEPT:
             del self._held[next(iter(self._held))]
+
+    def _split(self, runs: Sequence[Run]) -> dict[str, tuple[Run, pa.Table]]:
+        """Nothing, unless each run gets just what it would read alone: all rows of its own files, and their damage."""
+        owners = {file.path: run.run_id for run in runs for file in run.own_files if file.rows is None}
+        paths, run_ids = pa.array(list(owners), pa.string()), pa.array(owners.values(), pa.string())
+
+        def without_strays(table: pa.Table) -> pa.Table:
+            """A row that names another run than its file does is given to none."""
+            named = pc.coalesce(run_ids.take(pc.index_in(table[PATH], paths)), table["run_id"])
+            own = pc.if_else(pc.equal(named, table["run_id"]), named, None)
+            return table.set_column(self.columns.index("run_id"), table.field("run_id"), own).drop_columns(PATH)
+
+        reading = super().read(runs, [*self.columns, PATH], without_strays)
+        split = {run.run_id: (run, reading.table.filter(pc.equal(reading.table["run_id"], run.run_id))) for run in runs}
+        return {} if reading.damaged or sum(len(own) for _, own in split.values()) != len(reading.table) else split
 
 
 def _size(runs: Sequence[Run]) -> int:

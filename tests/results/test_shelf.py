@@ -1,5 +1,8 @@
 """Reading many runs in turn."""
 
+import pandas as pd
+import pytest
+
 from orchestrator.results import runs, shelf
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.history import on_hosts
@@ -36,3 +39,14 @@ def test_a_damaged_file_is_named_for_its_own_run_alone(tmp_path):
     catalog = shelved(tmp_path)[1]()
     (tmp_path / catalog.runs[1].own_files[0].path).write_bytes(b"torn")
     assert [len(catalog.read([run], COLUMNS).damaged) for run in catalog.runs] == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_run_keeps_every_row_of_its_own_files_whichever_run_they_name(tmp_path, is_stored):
+    opened = shelved(tmp_path)[1]
+    first, second = opened().runs[:2]
+    path = tmp_path / first.own_files[0].path
+    rows = pd.read_parquet(path, partitioning=None).assign(run_id=second.run_id if is_stored else "site-7", value=7.0)
+    rows.to_parquet(path.with_name(f"{first.run_id}-site.parquet"))
+    catalog = opened()
+    assert [values(catalog.read([run], COLUMNS)) for run in catalog.runs] == [[0, 0, 7], [1, 1], [2, 2], [3, 3]]
