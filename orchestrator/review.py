@@ -1,7 +1,7 @@
 """Reads a run and its history from the dataset, and audits or compares it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Review:
     run: Run
     evidence: Evidence
     audit: Audit
+    unread: dict[str, str] = field(default_factory=dict)  # those of the damaged files whose rows this audit asked for
 
 
 def review_run(
@@ -59,19 +60,20 @@ def review_run(
 def review_of(
     catalog: Catalog, run: Run, overrides: Mapping[str, Any] | None, expect: Sequence[Expected], decisions: Decisions
 ) -> Review:
-    evidence, damaged = _gather(catalog, run, overrides or {}, expect, decisions)
+    evidence, unread = _gather(catalog, run, overrides or {}, expect, decisions)
+    damaged = catalog.damaged | decisions.damaged | unread
     give_back(len(evidence.rows))
     plan = run.manifest.plan if run.manifest else {}
     # A run's record lists its devices, so only where there is none can a damaged file hide one.
-    unread = (
+    hidden = (
         {file.host for file in catalog.dataset.data_files() if file.path in damaged}
         if damaged and not run.manifest
         else ()
     )
     hosts = sorted(set(run.hosts.values())) if plan.get("devices") else plan.get("hosts", ())
-    audit = judge(run.run_id, evidence, Scope(hosts, plan.get("accelerators", ()), unread))
+    audit = judge(run.run_id, evidence, Scope(hosts, plan.get("accelerators", ()), hidden))
     audit = replace(audit, damaged_files=dict(sorted(damaged.items())), notes=audit.notes + catalog.notes)
-    return Review(run, evidence, with_acks(audit, decisions.in_force()))
+    return Review(run, evidence, with_acks(audit, decisions.in_force()), unread)
 
 
 def audit_run(dataset: Dataset, run_id: str) -> tuple[Audit, pd.DataFrame]:
@@ -112,7 +114,6 @@ def _gather(
     hosts = set(run.hosts.values())
     places = {place for (host, card), place in accepted.items() if host in hosts or card in run.hosts}
     earlier = [*{other.run_id: other for other in (*earlier, *(catalog.runs[n] for n in sorted(places)))}.values()]
-    damaged |= catalog.damaged | decisions.damaged
 
     grounds: tuple = ()
     if keep or _graded:

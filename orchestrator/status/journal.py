@@ -102,7 +102,7 @@ def run_records(
     shelf = Shelf(**vars(catalog), columns=measurements.COLUMNS)
 
     def audited(run: Run, key: str, to_beat: Mapping[str, float]) -> RunRecord:
-        record = _record(key, review.review_of(shelf, run, overrides, expect, decisions), catalog, to_beat)
+        record = _record(key, review.review_of(shelf, run, overrides, expect, decisions), to_beat)
         with contextlib.suppress(UsageError):  # a read-only dataset does without
             if not record.damaged:
                 catalog.dataset.write(_path(run, is_configured), _as_lines(record))
@@ -198,7 +198,7 @@ def _cached(catalog: Catalog, run: Run, is_configured: bool, key: str, device_id
     return None
 
 
-def _record(key: str, reviewed: review.Review, catalog: Catalog, to_beat: Mapping[str, float]) -> RunRecord:
+def _record(key: str, reviewed: review.Review, to_beat: Mapping[str, float]) -> RunRecord:
     rows, measured = reviewed.evidence.rows, reviewed.audit.measurements
     done = rows[rows.status == "ok"]
     done = done.assign(case_name=filled(done.series, done.case_name))[
@@ -237,9 +237,8 @@ def _record(key: str, reviewed: review.Review, catalog: Catalog, to_beat: Mappin
         number = numbers.setdefault(cases, len(numbers))
         ports = frozenset((row["port"], (row["family"], row["case_name"])) for row in on_ports.get(place, ()))
         sightings.append(Sighting(device, number, serials.get(place), is_whole, own, slow, ports))
-    damaged = {path: cause for path, cause in reviewed.audit.damaged_files.items() if path not in catalog.damaged}
     run, limits = reviewed.run, ({**to_beat, **proof.rates_to_beat(measured)}, proof.untold_terms(reviewed.evidence))
     at, has_rates = run.summary.started_at, len(measured) > 0
     is_ours = has_rates and not run.is_import
     more = *limits, is_ours, rails_of(rows, reviewed.evidence.expect)
-    return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, damaged, *more)
+    return RunRecord(key, run.run_id, at, sightings, list(numbers), headlines, has_rates, reviewed.unread, *more)
