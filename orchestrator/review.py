@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
+from orchestrator.acceptance.allowances import with_allowances
 from orchestrator.acceptance.normal import Normals, marked, normals
 from orchestrator.acceptance.terms import EXPECT_CASE, with_absent_hosts
 from orchestrator.acks import with_acks
@@ -28,11 +29,16 @@ from orchestrator.results.large import give_back
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.read import missing_rows
 from orchestrator.results.runs import Catalog, Run, open_catalog
-from orchestrator.results.subjects import has_rate, with_cards
-from orchestrator.results.texts import kinds_of, plain, stacked
+from orchestrator.results.shares import with_peaks
+from orchestrator.results.subjects import has_rate
+from orchestrator.results.summaries import best_attempts
+from orchestrator.results.texts import kinds_of, plain, stacked, text
 from orchestrator.words import some_of
 
 MAX_RUNS_PER_TAG = 10  # the latest
+
+_YARDSTICKS = {"matmul": "gemm", "bandwidth": "memory", "pcie": "host-link"}  # by expectation
+_DEVIATIONS_PER_MAD = 1.4826
 
 # What `suspects` has graded, on which grounds, and the files that it could not read. Unless a retest adds a rate, the
 # audit that ends the run takes it from here.
@@ -48,19 +54,29 @@ class Review:
 
 
 def review_run(
-    dataset: Dataset, run_id: str | None, overrides: Mapping[str, Any] | None = None, expect: Sequence[Expected] = ()
+    dataset: Dataset,
+    run_id: str | None,
+    overrides: Mapping[str, Any] | None = None,
+    expect: Sequence[Expected] = (),
+    *,
+    lean: bool = False,
 ) -> Review:
     """By default of the latest run. `overrides` are laid over the thresholds that were stored with it, and
-    `expect` takes the place of its own."""
+    `expect` takes the place of its own. `lean` frames have only what the commands need, with text as categories."""
     catalog = open_catalog(dataset)
     decisions = load_decisions(dataset)
-    return review_of(catalog, catalog.find(run_id), overrides, expect, decisions)
+    return review_of(catalog, catalog.find(run_id), overrides, expect, decisions, lean)
 
 
 def review_of(
-    catalog: Catalog, run: Run, overrides: Mapping[str, Any] | None, expect: Sequence[Expected], decisions: Decisions
+    catalog: Catalog,
+    run: Run,
+    overrides: Mapping[str, Any] | None,
+    expect: Sequence[Expected],
+    decisions: Decisions,
+    lean: bool = True,
 ) -> Review:
-    evidence, unread = _gather(catalog, run, overrides or {}, expect, decisions)
+    evidence, unread = _gather(catalog, run, overrides or {}, expect, decisions, lean=lean)
     damaged = catalog.damaged | decisions.damaged | unread
     give_back(len(evidence.rows))
     plan = run.manifest.plan if run.manifest else {}
@@ -73,15 +89,16 @@ def review_of(
     hosts = sorted(set(run.hosts.values())) if plan.get("devices") else plan.get("hosts", ())
     audit = judge(run.run_id, evidence, Scope(hosts, plan.get("accelerators", ()), hidden))
     audit = replace(audit, damaged_files=dict(sorted(damaged.items())), notes=audit.notes + catalog.notes)
+    if not lean:
+        evidence = _in_full(evidence)
+        audit = replace(audit, measurements=evidence.graded)
     return Review(run, evidence, with_acks(audit, decisions.in_force()), unread)
 
 
 def audit_run(dataset: Dataset, run_id: str) -> tuple[Audit, pd.DataFrame]:
     """The audit and the run's rows, in which a planned case that has no stored row is `unavailable`."""
-    catalog = open_catalog(dataset)
-    review = review_of(catalog, catalog.find(run_id), None, (), load_decisions(dataset))
-    rows = _standing(catalog, review.run, review.evidence.expect, review.evidence.expect)[0]
-    return replace(review.audit, measurements=plain(review.audit.measurements)), plain(with_cards(rows)[0])
+    review = review_run(dataset, run_id)
+    return review.audit, review.evidence.rows
 
 
 def suspects(dataset: Dataset, run_id: str) -> set[tuple[str, str, str]]:
@@ -97,6 +114,7 @@ def _gather(
     expect: Sequence[Expected],
     decisions: Decisions,
     keep: bool = False,
+    lean: bool = True,
 ) -> tuple[Evidence, dict[str, str]]:
     plan = run.manifest.plan if run.manifest else {}
     try:
@@ -124,7 +142,8 @@ def _gather(
         evidence, damaged_earlier = kept[1].with_rows(rows), kept[2]
     else:
         evidence = assess_alone(rows, thresholds, expect)
-        del rows  # the evidence keeps less of them
+        evidence = evidence if lean else replace(evidence, rows=rows)
+        del rows  # lean evidence keeps less of them
         evidence, damaged_earlier = _with_history(evidence, catalog, run, cases, earlier, accepted)
     _graded[:] = [(grounds, evidence, damaged_earlier)] * keep
     return evidence, damaged | damaged_earlier
@@ -207,6 +226,56 @@ def _complete_devices(manifest: Manifest, rows: pd.DataFrame) -> set[str]:
     fulfils, places = [has[:, columns].all(axis=1) for columns in wanted], manifest.devices
     stored = enumerate(rows.device_id.cat.categories.tolist())
     return {d for n, d in stored if d in places and not d.endswith(":host") and fulfils[places[d]["worklist"]][n]}
+
+
+def _in_full(evidence: Evidence) -> Evidence:
+    """With ordinary text, and with the columns that programs may rely on although no verdict needs them."""
+    rows, graded, limits = evidence.rows, evidence.graded, evidence.thresholds
+    allowed = with_allowances(rows, rows, evidence.expect)
+    rated = measurements.rated_rows(allowed, limits)
+    best = best_attempts(rated.loc[~rated.suspect, ["measurement", "attempt", "value"]], "measurement")
+    medians = rated[~rated.above_peak].groupby(["work", "measurement"]).value.median().groupby("work")
+    usual = medians.quantile(0.5, interpolation="higher").where(medians.size() >= 3)
+    rated = measurements.with_readings(rated[rated.suspect | rated.series.notna()], allowed)
+
+    levels = evidence.past_levels.merge(graded[["work", "who"]].assign(place=graded.index))
+    levels = levels.sort_values(["place", "run"], ignore_index=True)
+    ranked = levels[levels.accepted != 0].sort_values("value", ascending=False)
+    logs = np.log(graded.value)
+    deviations = (logs - logs.groupby(graded.work).transform("quantile", 0.5, interpolation="higher")).abs()
+    scatter = deviations.groupby(graded.work).transform("quantile", 0.5, interpolation="lower")
+    past_noise = references.with_history(graded, evidence.history, rows, limits)[0].past_noise
+    graded = graded.assign(
+        message=rows.message.reindex(graded.measurement.map(best.row)).array,
+        proven_rate=ranked.groupby("place").nth(1).set_index("place").value.reindex(graded.index),
+        peer_spread=np.fmax(_DEVIATIONS_PER_MAD * scatter, graded.spread),
+        past_spread=past_noise.where(graded.past_runs > 0),
+    )
+    rated = rated.assign(message=rows.message.reindex(rated.index))
+    rated, graded = (plain(_with_traits(each).assign(usual=each.work.map(usual))) for each in (rated, graded))
+    return replace(
+        evidence, rows=plain(rows), rated=rated, graded=graded, history=plain(evidence.history), past_levels=levels
+    )
+
+
+def _with_traits(rated: pd.DataFrame) -> pd.DataFrame:
+    """Puts names to what a family declares of its work."""
+    is_copy, is_host_bound = rated.unit == "GB/s", rated.bound_by == "host"
+    natures = {  # the first that applies
+        "cpu": rated.on_cpu,
+        "network": rated.is_network,
+        "eager": is_host_bound & ~is_copy,
+        "duplex": is_host_bound,
+        "training": rated.chart == "mfu",
+        "link": rated.bound_by.isin(["pcie", "fabric"]),
+        "check": rated.spread >= 0.03,
+        "brief": rated.spread >= 0.02,
+    }
+    return rated.assign(
+        table_peak=with_peaks(rated.assign(peak_tflops=np.nan, peak_gb_per_s=np.nan, share_of_peak=np.nan)).peak,
+        yardstick=text(rated.expectation).map(_YARDSTICKS).astype("str"),
+        nature=np.select(list(natures.values()), list(natures), "device"),
+    )
 
 
 def compare_stored(

@@ -31,7 +31,7 @@ def audit(
     from orchestrator.results.dataset import Dataset
     from orchestrator.review import review_run
 
-    review = review_run(Dataset(results), run_id, *given)
+    review = review_run(Dataset(results), run_id, *given, lean=True)
     if drain:
         print_drain(review.audit, strict, output)
     else:
@@ -96,7 +96,7 @@ def report(
         write_device_report(path.expanduser(), dossier)
         damaged = dossier.damaged_files
     else:
-        review = review_run(dataset, run_id, *given)
+        review = review_run(dataset, run_id, *given, lean=True)
         # A page about a named run is about that day, and needs none of the others.
         status = fleet_status(dataset, (), MAX_AGE, *given) if is_page and run_id in (None, "latest") else None
         write_report(path.expanduser(), review.audit, review.evidence, review.run.summary, status)

@@ -63,7 +63,7 @@ def run(
     from orchestrator.results.dataset import Dataset
     from orchestrator.review import review_run
 
-    review = review_run(Dataset(results), run_id)
+    review = review_run(Dataset(results), run_id, lean=True)
     print_audit(review.audit, review.evidence.rows, output)
     sys.exit(review.audit.exit_status())
 
