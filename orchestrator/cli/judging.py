@@ -86,9 +86,11 @@ def report(
     from orchestrator.report.device_page import write_device_report
     from orchestrator.report.page import write_report
     from orchestrator.results.dataset import Dataset
-    from orchestrator.review import review_run
+    from orchestrator.results.decisions import load_decisions
+    from orchestrator.results.runs import open_catalog
+    from orchestrator.review import review_of
     from orchestrator.status.dossier import open_dossier
-    from orchestrator.status.now import MAX_AGE, fleet_status
+    from orchestrator.status.now import MAX_AGE, status_of
 
     dataset = Dataset(results)
     if device is not None:
@@ -96,9 +98,10 @@ def report(
         write_device_report(path.expanduser(), dossier)
         damaged = dossier.damaged_files
     else:
-        review = review_run(dataset, run_id, *given, lean=True)
+        catalog, decisions = open_catalog(dataset), load_decisions(dataset)
+        review = review_of(catalog, catalog.find(run_id), *given, decisions)
         # A page about a named run is about that day, and needs none of the others.
-        status = fleet_status(dataset, (), MAX_AGE, *given) if is_page and run_id in (None, "latest") else None
+        status = status_of(catalog, decisions, (), MAX_AGE, *given) if is_page and run_id in (None, "latest") else None
         write_report(path.expanduser(), review.audit, review.evidence, review.run.summary, status)
         damaged = review.audit.damaged_files
     print(f"Wrote {path}")
