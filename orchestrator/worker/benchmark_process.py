@@ -26,7 +26,11 @@ def main(job: Job | Upcoming, send: Callable[[object], None]) -> None:
     os.environ.setdefault("TRITON_CACHE_MANAGER", "fleet_kernels.triton_cache:OnceForAll")
     if isinstance(job, Upcoming):
         send(Warming())
-        if not _warm_up(job, send):
+        try:
+            if not _warm_up(job, send):
+                return
+        except Exception as error:
+            send(Refused(outcome_of(error, family=job.family.family)))
             return
         send(Warm())
         job = await_turn()

@@ -30,8 +30,10 @@ def rehearse(upcoming: Upcoming, cases: list[Case], send: Send) -> None:
     @contextlib.contextmanager
     def away() -> Iterator[None]:
         _give_back(framework, send)
-        yield
-        _borrow(send)
+        try:
+            yield
+        finally:
+            _borrow(send)
 
     _borrow(send)
     if not can_be_shared(upcoming.found):

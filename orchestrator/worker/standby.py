@@ -1,26 +1,28 @@
 """Processes for a host's next families, which import and compile on idle cores while another family measures.
 
-One that compiles for its device borrows it between two cases. Losing one loses nothing: a fresh one takes its place.
+One that compiles for its device borrows it between two cases. If one is lost, a fresh one takes its place; but a fault
+of the device that it met still counts.
 """
 
 import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import psutil
 
 from orchestrator.hardware import cpu
-from orchestrator.worker.jobs import Borrowing, Job, Upcoming, Warm
+from orchestrator.results.outcome import Outcome
+from orchestrator.worker.jobs import Borrowing, Job, NodeReport, Refused, Upcoming, Warm
 from orchestrator.worker.processes import Process
 from tasks.spec import GIB
 
 PROCESS_BYTES = 2 * GIB  # with torch, its compiler and transformers imported
 FIRST_WORD_S = 10.0
 LOAN_LIMIT_S = 60.0
-POLL_S = 0.005
+POLL_S, READ_S = 0.005, 0.2
 
 
 def room(job: Job) -> int:
@@ -41,14 +43,13 @@ class _Standby:
     has_had_device: bool = False
 
     def listen(self) -> None:
-        while self.process.await_word(0) and (event := self.process.next_event(FIRST_WORD_S)):
-            self.said, self.has_device = event, False
+        with contextlib.suppress(TimeoutError):  # its pipe has closed, and it is slow to end
+            while self.process.await_word(0) and (event := self.process.next_event(READ_S)):
+                self.said, self.has_device = event, False
 
     def lend(self) -> None:
-        self.listen()
-        if self.said == Borrowing() and not self.has_device:
-            self.has_device = self.has_had_device = True
-            self.process.give_turn()
+        self.has_device = self.has_had_device = True
+        self.process.give_turn()
 
 
 class Standbys:
@@ -58,6 +59,8 @@ class Standbys:
         self._lock = threading.RLock()
         self._pauses = 0
         self._is_given_up = False
+        self._faults: dict[str, Outcome] = {}  # by device
+        self.report = NodeReport()  # of the family that measures; it gets their logs, and the devices that they block
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -78,7 +81,7 @@ class Standbys:
     def keep(self, device_id: str, process: Process) -> None:
         """Asks a process whose cases have all ended well to stay."""
         process.give_turn()
-        self._kept[device_id] = _Standby(process, device_id)
+        self._kept[device_id] = _Standby(process, device_id, has_had_device=True)
 
     def take(self, part: Job) -> Process | None:
         """The process that waits for this work, now at it."""
@@ -92,10 +95,14 @@ class Standbys:
             if not taken and self._await_warm(standby, part.limits.start_timeout_s):
                 taken = standby.process
             else:
-                standby.process.end()
+                self._finish(standby)
         if taken:
             taken.give_turn(part)
         return taken
+
+    def take_fault(self, device_id: str) -> Outcome | None:
+        """What a rehearsal met on the device, and no row tells yet."""
+        return self._faults.pop(device_id, None)
 
     def lend(self, device_id: str) -> None:
         """Lets those that ask for the idle device use it, and returns when none does."""
@@ -112,11 +119,19 @@ class Standbys:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For a case whose rate depends on the host."""
-        self._count_pauses(+1)
+        with self._lock:
+            self._pauses += 1
+            lent = {standby.device_id for standby in self._waiting.values() if standby.has_device}
         try:
+            for device_id in lent:  # a borrower that was stopped would hold up its device
+                self.lend(device_id)
+            self._stop_all()
             yield
         finally:
-            self._count_pauses(-1)
+            with self._lock:
+                self._pauses -= 1
+                for standby in () if self._pauses else self._waiting.values():
+                    standby.process.send_signal(signal.SIGCONT)
 
     def keep_only(self, upcoming: tuple[tuple[Upcoming, ...], ...]) -> None:
         wanted = [self._waiting.get(each.key) for family in upcoming for each in family]
@@ -126,7 +141,7 @@ class Standbys:
 
     def end_kept(self) -> None:
         while self._kept:
-            self._kept.popitem()[1].process.end()
+            self._finish(self._kept.popitem()[1])
 
     def give_up(self) -> None:
         self._is_given_up = True
@@ -136,34 +151,47 @@ class Standbys:
         standby.process.send_signal(signal.SIGCONT)
         deadline = time.monotonic() + limit_s
         while standby.said != Warm() and standby.process.is_running() and time.monotonic() < deadline:
-            standby.lend()
-            self._serve(standby.device_id)
+            self._serve(standby.device_id, [standby])
             time.sleep(POLL_S)
         self.lend(standby.device_id)
         return standby.said == Warm() and standby.process.is_running()
 
-    def _serve(self, device_id: str) -> list[_Standby]:
-        """Returns those that have the device."""
+    def _serve(self, device_id: str, due: Sequence[_Standby] = ()) -> list[_Standby]:
+        """Returns those that have the device. One that is `due` to measure goes first, and is held by no pause."""
         with self._lock:
-            own = [standby for standby in self._waiting.values() if standby.device_id == device_id]
+            own = [*due, *(standby for standby in self._waiting.values() if standby.device_id == device_id)]
             for standby in own:
-                standby.listen() if self._pauses else standby.lend()
-            return [standby for standby in own if standby.has_device and standby.process.is_running()]
+                standby.listen()
+            if borrowers := [standby for standby in own if standby.has_device and standby.process.is_running()]:
+                return borrowers
+            asking = [
+                each for each in (due if self._pauses else own) if each.said == Borrowing() and not each.has_device
+            ]
+            # They open the device together. After that they take turns, since compilers choose kernels by their times.
+            borrowers = [standby for standby in asking if not standby.has_had_device] or asking[:1]
+            for standby in borrowers:
+                standby.lend()
+            return borrowers
 
     def _end(self, is_unwanted: Callable[[_Standby], bool]) -> None:
-        with self._lock:
-            ended = [self._waiting.pop(key) for key, standby in list(self._waiting.items()) if is_unwanted(standby)]
-        for standby in ended:
-            standby.process.end()
+        with self._lock:  # until they are gone, so that no device is taken to be back
+            for key in [key for key, standby in self._waiting.items() if is_unwanted(standby)]:
+                self._finish(self._waiting.pop(key))
 
-    def _count_pauses(self, change: int) -> None:
+    def _finish(self, standby: _Standby) -> None:
+        standby.listen()
+        if isinstance(standby.said, Refused) and (met := standby.said.outcome).status in ("error", "wrong"):
+            self._faults[standby.device_id] = replace(met, message=f"while preparing for this case: {met.message}")
+        if standby.said != Warm() and (output := standby.process.output().strip()):
+            self.report.logs.append(f"{standby.device_id}, a process that waited:\n{output}")
+        if not standby.process.end() and standby.has_had_device:
+            self.report.stuck.add(standby.device_id)
+
+    def _stop_all(self) -> None:
         with self._lock:
-            self._pauses += change
             deadline = time.monotonic() + FIRST_WORD_S
             for standby in self._waiting.values():
-                if not self._pauses:
-                    standby.process.send_signal(signal.SIGCONT)
-                elif standby.said or standby.process.await_word(deadline - time.monotonic()):
+                if standby.said or standby.process.await_word(deadline - time.monotonic()):
                     standby.process.send_signal(signal.SIGSTOP)  # not its group, whose guard must stay awake to end it
 
 

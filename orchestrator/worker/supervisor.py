@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.probe import VENDORS
+from orchestrator.plan.families import BUILT_IN
 from orchestrator.results.outcome import Outcome
 from orchestrator.worker import faults, ranks
 from orchestrator.worker.abreast import Abreast
@@ -33,6 +34,7 @@ OnResult = Callable[[Result], None]
 
 def run_family(job: Job, on_result: OnResult) -> NodeReport:
     supervisor = _Supervisor(job)
+    STANDBYS.report = supervisor.report
 
     def publish(result: Result) -> None:
         if any(case.name == result.case_name for case in job.cases.get(result.device_id, ())):
@@ -71,7 +73,9 @@ def _launch(job: Job | Upcoming, devices: Sequence[Found], env: Mapping[str, str
         is_plain_torch = job.framework == "torch"
     else:  # a process with partners has variables of its own
         is_plain_torch = all(case.framework == "torch" and case.layout in ALONE for case in job.queue)
-    return Process("orchestrator.worker.benchmark_process", job, variables, may_fork=is_plain_torch)
+    # A user's family may set variables before it imports torch.
+    may_fork = is_plain_torch and job.family.family.name in BUILT_IN
+    return Process("orchestrator.worker.benchmark_process", job, variables, may_fork=may_fork)
 
 
 def _parts(job: Job, layout: Layout, group_of: Callable[[Found], str]) -> list[Job]:
@@ -172,9 +176,10 @@ class _Supervisor:
         def settle(outcome: Outcome, count: int = 1) -> None:
             for case in [pending.popleft() for _ in range(count)]:
                 statuses.append(outcome.status)
+                earlier = STANDBYS.take_fault(part.ids[0]) if case.layout in ALONE else None
                 self._abreast.reach(part.ids[0], case.name, waits=False)
                 for device_id in part.ids:
-                    on_result(Result(device_id, case.name, outcome))
+                    on_result(Result(device_id, case.name, earlier or outcome))
 
         while pending:
             if self.report.stuck.intersection(part.ids):
@@ -226,6 +231,8 @@ class _Supervisor:
         is_well = True
         while pending:
             case = pending[0]
+            if case.layout in ALONE and self.report.stuck.intersection(part.ids):  # by a borrower
+                return False
             if case.layout == "parallel":
                 self._abreast.reach(part.ids[0], case.name, waits=isinstance(case.timing, Sustained))
             had_company = bool(STANDBYS)

@@ -2,11 +2,12 @@
 
 import os
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tasks.spec import Case, Sustained, Workload, WrongResult
 
+MESSAGES = {"ecc": "CUDA error: uncorrectable ECC error", "memory": "CUDA out of memory", "bug": "no such thing"}
 rehearsed = []
 
 
@@ -22,8 +23,11 @@ def warm_up(cases, device):
 def rehearse(cases, device, away):
     with on(device, "rehearses"):
         time.sleep(600 if os.environ.get("TROUBLE") == "hang" else 0.1)
-    with away():
+    if os.environ.get("TROUBLE") in MESSAGES:
+        raise RuntimeError(MESSAGES[os.environ["TROUBLE"]])
+    with suppress(KeyError), away():
         time.sleep(0.1)
+        raise KeyError("the device is borrowed again even so")
     with on(device, "rehearses"):
         time.sleep(0.1)
     rehearsed.append(True)
