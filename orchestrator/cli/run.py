@@ -1,5 +1,6 @@
 """The `run` command."""
 
+import contextlib
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,23 +42,26 @@ def run(
     ] = None,
 ) -> None:
     """Measure every device, store the rows, and audit them."""
-    run_id, plan = plan_run(
-        results,
-        resume,
-        duration or None,
-        preset=preset,
-        config=config,
-        families=families or (),
-        overrides=overrides or (),
-        hosts=hosts or (),
-        accelerators=accelerators or (),
-        devices=devices or (),
-        tags=tags or (),
-    )
-    if dry_run:
-        return _print_plan(plan, output)
-    if not (run_id := measure(run_id, plan, results, address, cluster, messages_console(output))):
-        sys.exit(3)
+    from orchestrator.launch.fork_server import started_early
+
+    with contextlib.nullcontext() if dry_run or address or cluster else started_early():
+        run_id, plan = plan_run(
+            results,
+            resume,
+            duration or None,
+            preset=preset,
+            config=config,
+            families=families or (),
+            overrides=overrides or (),
+            hosts=hosts or (),
+            accelerators=accelerators or (),
+            devices=devices or (),
+            tags=tags or (),
+        )
+        if dry_run:
+            return _print_plan(plan, output)
+        if not (run_id := measure(run_id, plan, results, address, cluster, messages_console(output))):
+            sys.exit(3)
 
     from orchestrator.cli.verdicts import print_audit
     from orchestrator.results.dataset import Dataset

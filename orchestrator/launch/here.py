@@ -7,7 +7,6 @@ At arm's length, none of that reaches the screen or the exit status.
 import contextlib
 import fcntl
 import pickle
-import secrets
 import tempfile
 import time
 from pathlib import Path
@@ -18,11 +17,11 @@ from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Connected, Ending, Measured, Request
 from orchestrator.launch.fork_server import fork_server
 from orchestrator.launch.preload import importing_meanwhile
+from orchestrator.plan.build import EXAMPLE_DEVICE
 from orchestrator.report.progress import Progress
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.manifest import record_path
-from orchestrator.worker.bytecode import bytecode_variables
-from orchestrator.worker.processes import MARK_VARIABLE, Process
+from orchestrator.worker.processes import Process
 
 ATTACH_LIMIT_S = 24.0
 EMBEDDED_LIMIT_S = 180.0
@@ -30,12 +29,10 @@ STOP_LIMIT_S = 30.0
 
 
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
-    env = {**bytecode_variables(), MARK_VARIABLE: secrets.token_hex(8)}
-    serving = fork_server(request.plan.families if request.run_id and not address else (), env)
-    with _open_log(request) as log, interrupts.held(), serving as way_to_server:
-        process = Process(
-            "orchestrator.launch.driver_program", (pickle.dumps(request), address), env | way_to_server, log
-        )
+    cases = (case for planned in request.plan.families for case in planned.cases(EXAMPLE_DEVICE))
+    has_use = bool(request.run_id and not address and any(case.framework == "torch" for case in cases))
+    with _open_log(request) as log, interrupts.held(), fork_server().for_run(has_use) as env:
+        process = Process("orchestrator.launch.driver_program", (pickle.dumps(request), address), env, log)
         try:
             with importing_meanwhile("orchestrator.review") if request.run_id else contextlib.nullcontext():
                 return _follow(process, request, address, progress, interrupts)

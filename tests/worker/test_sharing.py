@@ -19,7 +19,7 @@ from orchestrator.plan.model import Limits
 from orchestrator.worker import abreast, standby, supervisor
 from orchestrator.worker.forks import SERVER_VARIABLE
 from orchestrator.worker.inventory import take_inventory
-from orchestrator.worker.jobs import Upcoming
+from orchestrator.worker.jobs import Borrowing, Returned, Upcoming
 from orchestrator.worker.processes import Process
 from tests.support import FAKES, H100, PROJECT, eventually, job_for, planned_family, rows_of
 
@@ -71,6 +71,72 @@ def test_a_rehearsal_that_hangs_costs_no_case(jobs, monkeypatch):
     assert [(row["status"], row["details"]["rehearsed"]) for row in rows] == [("ok", 0)] * 8
 
 
+@pytest.mark.parametrize(("trouble", "status"), [("ecc", "error"), ("memory", "ok"), ("bug", "ok")])
+def test_only_the_devices_fault_in_a_rehearsal_becomes_a_row(jobs, trouble, status):
+    reports = [supervisor.run_family(job, lambda result: None) for job in jobs(TROUBLE=trouble)]
+    outcomes = [result.outcome for report in reports for result in report.results]
+    assert [outcome.status for outcome in outcomes] == ["ok"] * 4 + [status] + ["ok"] * 3
+    assert ("uncorrectable ECC" in (outcomes[4].message or "")) == (status == "error")
+    assert any("RuntimeError" in log for log in reports[1].logs)
+
+
+def test_nothing_is_measured_beside_a_borrower_that_cannot_be_killed(jobs, monkeypatch):
+    monkeypatch.setattr(standby, "LOAN_LIMIT_S", 0.3)
+    job, end, ended = jobs(TROUBLE="hang")[0], Process.end, []
+    # No test can put a process into an uninterruptible driver call, so the first to be ended is said to live on.
+    monkeypatch.setattr(Process, "end", lambda self: ended.append(end(self)) or len(ended) > 1)
+    report = supervisor.run_family(job, lambda result: None)
+    assert report.stuck == {"GPU-0"} and report.results[-1].outcome.message == supervisor.STUCK_MESSAGE
+
+
+class Asker:
+    """A process as Standbys sees it, which wants the device whenever it has none, and keeps it for two looks."""
+
+    def __init__(self, diary):
+        self.diary, self.looks_left, self.words = diary, 0, [Borrowing()]
+
+    def await_word(self, _):
+        self.looks_left -= 1
+        if self.looks_left == 0:
+            self.diary.append("back")
+            self.words = [Returned()] + [Borrowing()] * (self.diary.count("lent") < 4)
+        return bool(self.words)
+
+    def next_event(self, _):
+        return self.words.pop(0)
+
+    def give_turn(self):
+        self.diary.append("lent")
+        self.looks_left = 3
+
+    def is_running(self):
+        return True
+
+    def send_signal(self, number):
+        self.diary.append(number.name)
+
+
+def two_askers(diary):
+    standbys, found = standby.Standbys(), Found(device=H100, resource="GPU")
+    coming = tuple((Upcoming(planned_family(name), found),) for name in ("float8", "kernels"))
+    job = job_for(planned_family("gemm"), [found], upcoming=coming, limits=Limits(waiting_processes=2))
+    standbys.fill(job, lambda _: Asker(diary))
+    return standbys
+
+
+def test_borrowers_open_the_device_together_and_then_take_turns():
+    two_askers(diary := []).lend(H100.device_id)
+    assert diary[:4] == ["lent", "lent", "back", "back"] and diary[4:] == ["lent", "back"] * (len(diary) // 2 - 2)
+    assert len(diary) >= 8
+
+
+def test_a_pause_for_another_devices_case_stops_no_borrower_that_has_its_device():
+    standbys = two_askers(diary := [])
+    standbys._serve(H100.device_id)
+    with standbys.paused():
+        assert diary == ["lent", "lent", "back", "back", "SIGSTOP", "SIGSTOP"]
+
+
 @pytest.mark.parametrize("trouble", ["", "wrong"])
 def test_the_next_family_goes_on_in_a_process_only_if_all_went_well_there(jobs, trouble):
     first, second = (rows_of(job)[0]["details"]["pid"] for job in jobs(shares=True, TROUBLE=trouble))
@@ -98,13 +164,14 @@ def test_devices_begin_a_load_together_and_one_that_lags_is_waited_for_once(monk
         line.reach("a", name, waits=True)
 
 
-def test_a_fork_behaves_as_a_fresh_process_would_and_one_stands_in_where_there_is_no_server():
+def test_a_fork_behaves_as_a_fresh_process_would_and_one_stands_in_where_there_is_no_server(monkeypatch):
     def start(job, way):
         process = Process("tests.families.telling", job, {**way, "WORD": job}, may_fork=True)
         return process, process.next_event(120)
 
     path = {"PYTHONPATH": str(PROJECT)}
-    with fork_server([planned_family("memory")], path) as way:
+    monkeypatch.setenv("PYTHONPATH", str(PROJECT))
+    with fork_server().for_run(has_use=True) as way:
         assert eventually(lambda: os.path.exists(way[SERVER_VARIABLE]), 60)
         (crashing, told), (raising, _), (waiting, alive) = (
             start(job, way | path) for job in ("crash", "raise", "wait")
