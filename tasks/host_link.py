@@ -93,7 +93,17 @@ def prepare(case: LinkCase, device: Device) -> Workload:
             if len(wrong := (target.cuda() != source.cuda()).nonzero()):
                 yield f"{way}: {len(wrong):,} words arrived changed, the first at byte {8 * int(wrong[0]):,}"
 
+    def copy_until_all_are_timed() -> None:
+        """A slower GPU's last sample would otherwise have the shared links to itself."""
+        all_here = torch.distributed.all_reduce(torch.zeros(1), async_op=True)
+        while not all_here.is_completed():
+            step()
+            torch.cuda.synchronize()
+        all_here.wait()
+
     def check() -> None:
+        if case.layout == "ranks":
+            copy_until_all_are_timed()
         torch.cuda.synchronize()
         mistakes = torch.tensor(len(own := list(changed())))
         if case.layout == "ranks":  # the timing follows a check, so all begin it together

@@ -61,9 +61,13 @@ def _burst(workload: Workload, mode: Burst, clock: Clock, watch: Watch) -> Timin
         with watch():
             marks = [clock.mark()] + [clock.mark(batch()) for _ in range(per_round)]
             samples += [clock.seconds(start, end) / steps for start, end in itertools.pairwise(marks)]
-        if len(samples) > 1 and statistics.stdev(samples) / len(samples) ** 0.5 < KNOWN_TO * statistics.mean(samples):
+        if len(samples) >= MIN_SAMPLES and _standard_error(samples) < KNOWN_TO:  # two may agree by chance
             break
     return Timing(statistics.median(samples), samples, steps)
+
+
+def _standard_error(samples: list[float]) -> float:
+    return statistics.stdev(samples) / len(samples) ** 0.5 / statistics.mean(samples)
 
 
 def _sustained(workload: Workload, mode: Sustained, clock: Clock, watch: Watch) -> Timing:

@@ -57,7 +57,7 @@ def test_a_burst_ends_before_the_card_throttles(measure, step_s):
     assert len(result.samples) >= 2 and result.samples == pytest.approx([step_s] * len(result.samples))
 
 
-@pytest.mark.parametrize(("drift", "samples"), [(1, 2), (1.01, 4)])
+@pytest.mark.parametrize(("drift", "samples"), [(1, 3), (1.01, 4)])
 def test_a_burst_of_long_steps_ends_early_only_if_they_agree(monkeypatch, drift, samples):
     card = ThrottlingCard(0.02)
     monkeypatch.setattr(timing.time, "sleep", lambda _: vars(card).update(step_s=card.step_s * drift, loaded_s=0))
@@ -107,7 +107,7 @@ def test_what_is_wrong_with_the_hosts_software_does_not_fail_the_device(error):
 
 def test_a_blocked_sensor_costs_only_its_columns(monkeypatch):
     class Blocked:
-        under_load = state = process_ids = staticmethod(lambda: time.sleep(30))
+        under_load = state = process_ids = staticmethod(lambda: time.sleep(30) or Load())
 
     monkeypatch.setattr(telemetry, "ANSWER_LIMIT_S", 0.05)
     readings = telemetry.Telemetry(Blocked())
