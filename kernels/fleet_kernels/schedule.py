@@ -28,17 +28,26 @@ class Tile(NamedTuple):
 class Schedule:
     """A wave has at most one tile for each cluster. The tiles are TILE_N wide, but for those of the last few waves."""
 
-    waves: list[list[Corner]]
-    tile_m: int
-    tail_waves: int = 1
-    tail_width: int = TILE_N
+    wide: list[Corner]
+    tail: list[Corner]
+    tail_width: int
+    clusters: int = 1
+    tile_m: int = 256
+
+    @property
+    def waves(self) -> list[list[Corner]]:
+        return _in_waves(self.wide + self.tail, self.clusters)
+
+    @property
+    def tail_waves(self) -> int:
+        return len(_in_waves(self.tail, self.clusters)) or 1
 
 
 def plan(m: int, n: int, clusters: int, tile_m: int = 256, narrow_tail: bool = True, width_step: int = 8) -> Schedule:
     """Where the last wave is partial, cuts the last few into as many waves of narrower tiles, which end sooner."""
     group = GROUP_ROWS // tile_m
-    waves = _in_waves(_in_groups(m, n, tile_m, group), clusters)
-    choices = [Schedule(waves, tile_m)]
+    corners = _in_groups(m, n, tile_m, group)
+    waves, choices = _in_waves(corners, clusters), [Schedule(corners, [], TILE_N, clusters, tile_m)]
     for count in range(1, 1 + min(MOST_TAIL_WAVES if narrow_tail else 0, len(waves))):
         starts = dict(sorted((corner for wave in waves[-count:] for corner in wave), reverse=True))  # of each row
         if min(starts) < range(0, m, tile_m)[-group:][0]:  # only the last group's rows reach the right edge
@@ -47,7 +56,7 @@ def plan(m: int, n: int, clusters: int, tile_m: int = 256, narrow_tail: bool = T
             tail = [(row, column) for row, start in starts.items() for column in range(start, n, width)]
             if len(tail) <= count * clusters:
                 tail.sort(key=lambda corner: corner[::-1])
-                choices.append(Schedule(waves[:-count] + _in_waves(tail, clusters), tile_m, count, width))
+                choices.append(Schedule(corners[: (len(waves) - count) * clusters], tail, width, clusters, tile_m))
                 break
     return max(choices, key=lambda choice: choice.tail_waves * (TILE_N - max(choice.tail_width, LOAD_BOUND)))
 
