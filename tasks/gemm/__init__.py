@@ -25,13 +25,13 @@ class Settings(BaseSettings):
     dtypes: Many[Dtype] = DTYPES  # each gets one large case
     large_size: Dimension | None = None  # by default 8192, and on a CPU 1024 or 4096 by its cores
     fill: bool = True  # add the shape that fills a GPU's SMs evenly
-    # How long to measure, after three quarters as long to settle (on a CPU a quarter); 0 leaves the case out. At its
-    # power limit a Hopper card's rate swings with a period of one second, so whole seconds repeat best.
+    # How long to measure; 0 leaves the case out. At its power limit a Hopper card's rate swings with a period of one
+    # second, so whole seconds repeat best.
     sustained_s: Seconds = 2
 
 
 PRESETS = {
-    "quick": Settings(sizes=(), dtypes=("fp32", "bf16", "fp8")),
+    "quick": Settings(sizes=(), dtypes=("fp32", "bf16", "fp8"), sustained_s=1),
     "standard": Settings(),
     "full": Settings(sustained_s=10),
 }
@@ -53,9 +53,13 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
     for dtype, shape in dict.fromkeys(bursts):
         yield _case(dtype, shape, Burst(), device, in_jax)
     if settings.sustained_s:  # last, so that its heat reaches no burst
-        # A CPU's clock follows its load within milliseconds, and its heat only over minutes.
-        settle_s = (0.25 if on_cpu else 0.75) * settings.sustained_s
-        yield _case(main, large, Sustained(settle_s, settings.sustained_s), device, in_jax)
+        yield _case(main, large, _sustained(settings.sustained_s, on_cpu), device, in_jax)
+
+
+def _sustained(measure_s: float, on_cpu: bool) -> Sustained:
+    if on_cpu:  # its clock follows its load within milliseconds, and its heat only over minutes
+        return Sustained(0.25 * measure_s, measure_s)
+    return Sustained(max(0.75 * measure_s, min(measure_s, 1)), measure_s)  # the first second's swing is the deepest
 
 
 def prepare(case: Case, device: Device) -> Workload:

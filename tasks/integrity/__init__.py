@@ -59,7 +59,7 @@ def _cases(settings: Settings, device: Device) -> Iterator[Case]:
     main = next(
         dtype for dtype in ("bf16", "fp16", "fp32") if dtype in device.dtypes and not (on_cpu and "16" in dtype)
     )
-    long, short = Sustained(settings.load_s / 2, settings.load_s), Sustained(0, 0.3 * settings.load_s)
+    long, short = Sustained(0.1 * settings.load_s, settings.load_s), Sustained(0, 0.3 * settings.load_s)
 
     if device.capability >= FIRST_CAPABILITY:
         yield SmCase(name="self-test", timing=Sustained(steps=4), memory_bytes=64 * MIB, judging=_BRIEF)
