@@ -79,13 +79,13 @@ def _work(job: Job, send: Callable[[object], None]) -> bool:
     frameworks.open_device(cases[0].framework, device)
     send(Ready())
     for case in cases:
-        await_turn()
+        hush = rehearsal.hush_of(await_turn() or ())
         if case.layout == "peers":
             by_device = {device_id: its[case.name] for device_id, its in declared.items() if case.name in its}
             send(peers.run_links(job.family.family, devices, by_device))
             continue
         # The rows of a process that drives several devices go to each of them, and must not carry another's sensors.
-        outcome = run_case(job.family.family, case, device, None if others else sensors[device.index])
+        outcome = run_case(job.family.family, case, device, None if others else sensors[device.index], hush=hush)
         send(told_from_busy(outcome, devices))
     return True
 

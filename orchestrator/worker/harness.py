@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from orchestrator.hardware.sensors import Sensors
@@ -12,25 +13,33 @@ from orchestrator.worker import frameworks
 from orchestrator.worker.clocks import clock_for
 from orchestrator.worker.faults import UnfitWorkload, outcome_of
 from orchestrator.worker.telemetry import Telemetry
-from orchestrator.worker.timing import Timing, measure
+from orchestrator.worker.timing import Timing, Watch, measure
 from tasks.spec import Case, Device, Sustained, Workload
 
 
 def run_case(
-    family: Family, case: Case, device: Device, sensors: Sensors | None, meet: Callable[[], None] = lambda: None
+    family: Family,
+    case: Case,
+    device: Device,
+    sensors: Sensors | None,
+    meet: Callable[[], None] = lambda: None,
+    hush: Watch = nullcontext,
 ) -> Outcome:
-    """`meet` is called before and after the timing, for cases in other threads that must be timed at the same time."""
+    """`meet` is called before and after the timing, for cases in other threads that must be timed at the same time.
+    `hush` is entered around the timed work."""
     began = time.perf_counter()
     telemetry = Telemetry(sensors)
     try:
-        outcome = _measure(family, case, device, telemetry, meet)
+        outcome = _measure(family, case, device, telemetry, meet, hush)
     except (Exception, SystemExit) as error:
         outcome = outcome_of(error, case.memory_bytes, family)
     wall_s = time.perf_counter() - began
     return replace(outcome, readings=telemetry.readings(), software=frameworks.versions(), wall_s=wall_s)
 
 
-def _measure(family: Family, case: Case, device: Device, telemetry: Telemetry, meet: Callable[[], None]) -> Outcome:
+def _measure(
+    family: Family, case: Case, device: Device, telemetry: Telemetry, meet: Callable[[], None], hush: Watch
+) -> Outcome:
     frameworks.start_case(case, device)
     clock = clock_for(case, device)
     workload = family.prepare(case, device)
@@ -41,8 +50,14 @@ def _measure(family: Family, case: Case, device: Device, telemetry: Telemetry, m
     compile_s = time.perf_counter() - began
     workload.check()
     loaded_s = case.timing.settle_s if isinstance(case.timing, Sustained) and not case.timing.steps else 0
+
+    @contextmanager
+    def watch() -> Iterator[None]:
+        with hush(), telemetry.watch(loaded_s):
+            yield
+
     meet()
-    timing = measure(workload, case.timing, clock, lambda: telemetry.watch(loaded_s))
+    timing = measure(workload, case.timing, clock, watch)
     meet()
     workload.check()  # some faults show only under load
     details = workload.details()

@@ -87,6 +87,10 @@ class Process:
             pickle.dump(job, self._process.stdin)
             self._process.stdin.flush()
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def next_event(self, timeout_s: float) -> Any:
         """The next event, or None if the process has ended; raises TimeoutError if it says nothing in time."""
         deadline = time.monotonic() + timeout_s

@@ -1,9 +1,12 @@
-"""A waiting process's side of sharing a GPU: it works there only between two cases of the family that measures."""
+"""Sharing a GPU: a waiting process works there only between two cases, and stands still while one is timed."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+import signal
+from collections.abc import Callable, Iterable, Iterator
+
+import psutil
 
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.probe import open_sensors
@@ -43,6 +46,30 @@ def rehearse(upcoming: Upcoming, cases: list[Case], send: Send) -> None:
     frameworks.open_device(framework, device)
     upcoming.family.family.rehearse(cases, device, away)
     _give_back(framework, send)
+
+
+def hush_of(pids: Iterable[int]) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Stops the waiting processes that have the device open. A compiler that is away from it still loads code there,
+    and the card then switches between the two processes: an H100's burst lost 14% to that."""
+    neighbours = []
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            neighbours.append(psutil.Process(pid))
+
+    def tell(number: signal.Signals) -> None:
+        for process in neighbours:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    @contextlib.contextmanager
+    def hush() -> Iterator[None]:
+        tell(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            tell(signal.SIGCONT)
+
+    return hush
 
 
 def _borrow(send: Send) -> None:

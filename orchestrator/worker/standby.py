@@ -100,6 +100,12 @@ class Standbys:
             taken.give_turn(part)
         return taken
 
+    def awake_on(self, device_ids: Sequence[str]) -> list[int]:
+        """The ids of those that have one of the devices open, and are not paused."""
+        with self._lock:
+            there = (each for each in self._waiting.values() if each.has_had_device and each.device_id in device_ids)
+            return [] if self._pauses else [each.process.pid for each in there if each.process.is_running()]
+
     def take_fault(self, device_id: str) -> Outcome | None:
         """What a rehearsal met on the device, and no row tells yet."""
         return self._faults.pop(device_id, None)

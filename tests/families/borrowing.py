@@ -5,6 +5,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from tasks.spec import Case, Sustained, Workload, WrongResult
 
 MESSAGES = {"ecc": "CUDA error: uncorrectable ECC error", "memory": "CUDA out of memory", "bug": "no such thing"}
@@ -37,17 +39,23 @@ def prepare(case, device):
     while os.environ.get("WAITS") and "warmed" not in diary(device).read_text():
         time.sleep(0.05)
 
+    stopped = []  # at each step, for each other process on the device
+
     def step():
         with on(device, "measures"):
             time.sleep(0.05)
+        listed = (int(link.name) for link in Path(os.environ["FOLDER"], device.device_id).iterdir())
+        others = (psutil.Process(pid) for pid in listed if pid != os.getpid() and psutil.pid_exists(pid))
+        stopped.append([process.status() == psutil.STATUS_STOPPED for process in others])
 
     def check():
         if os.environ.get("TROUBLE") == "wrong" and case.name == "case-3":
             raise WrongResult("as asked")
 
-    return Workload(
-        step=step, check=check, bytes=1e6, details=lambda: {"pid": os.getpid(), "rehearsed": len(rehearsed)}
-    )
+    def details():
+        return {"pid": os.getpid(), "rehearsed": len(rehearsed), "stopped": str(stopped)}
+
+    return Workload(step=step, check=check, bytes=1e6, details=details)
 
 
 @contextmanager

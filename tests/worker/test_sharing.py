@@ -55,6 +55,7 @@ def test_a_rehearsal_has_the_device_only_between_cases(jobs, tmp_path):
     assert set(diary[1::2]) == {"done"}
     steps_before = [diary[:place].count("measures") for place, word in enumerate(diary) if word == "rehearses"]
     assert [steps % 3 for steps in steps_before] == [0, 0] and steps_before[0] < 12
+    assert first[-1]["details"]["stopped"] == "[[False], [True], [True]]"  # the first step is not timed
 
 
 @pytest.mark.parametrize("shares", [False, True])
