@@ -59,7 +59,8 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
 def _sustained(measure_s: float, on_cpu: bool) -> Sustained:
     if on_cpu:  # its clock follows its load within milliseconds, and its heat only over minutes
         return Sustained(0.25 * measure_s, measure_s)
-    return Sustained(max(0.75 * measure_s, min(measure_s, 1)), measure_s)  # the first second's swing is the deepest
+    # An H100 that was timed from 1 s on, and not from 1.5 s, read 1% too high.
+    return Sustained(max(0.75 * measure_s, 1.5 * min(measure_s, 1)), measure_s)
 
 
 def prepare(case: Case, device: Device) -> Workload:
