@@ -47,7 +47,7 @@ def load(path: Path) -> pd.DataFrame:
 def audit(rows: pd.DataFrame) -> dict[str, DeviceVerdict]:
     with tempfile.TemporaryDirectory() as folder:
         rows.to_parquet(Path(folder, "rows.parquet"))
-        return {device.device_id: device for device in review_run(Dataset(folder), None).audit.devices}
+        return {device.device_id: device for device in review_run(Dataset(folder), None, lean=True).audit.devices}
 
 
 def relative_rates(rows: pd.DataFrame) -> pd.Series:

@@ -10,7 +10,6 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,15 +48,13 @@ def read_results(results: Place, run_id: str | None = None) -> "pd.DataFrame":
 def audit_run(results: Place, run_id: str | None = None, thresholds: Mapping[str, object] | None = None) -> "Audit":
     """By default of the latest run. `thresholds` takes the keys of a config file's `audit` section."""
     from orchestrator.plan.build import build_plan
-    from orchestrator.results.texts import plain
     from orchestrator.review import review_run
 
     given = {}
     if thresholds:
         plan = build_plan(preset="quick", overrides=[f"audit.{key}={value}" for key, value in thresholds.items()])
         given = plan.audit.model_dump(exclude_unset=True)
-    audit = review_run(_dataset(results), run_id, given).audit
-    return replace(audit, measurements=plain(audit.measurements))
+    return review_run(_dataset(results), run_id, given).audit
 
 
 def compare_runs(a: str, b: str, results: Place, prices: Mapping[str, float] | None = None) -> "Comparison":

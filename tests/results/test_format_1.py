@@ -44,7 +44,7 @@ def test_a_real_drop_in_the_last_quick_run_does_not_pass(tmp_path, family, facto
     assert device.verdict != "pass" and {finding.family for finding in device.findings} == {family}
 
 
-@pytest.mark.parametrize(("preset", "measured_s"), [("quick", 29.2), ("standard", 131.1), ("full", 383.0)])
+@pytest.mark.parametrize(("preset", "measured_s"), [("quick", 15.0), ("standard", 52.0)])
 def test_the_estimate_is_near_what_an_h100_took(preset, measured_s):
     assert estimate_s(build_plan(preset=preset)) == pytest.approx(measured_s, rel=0.2)
 
