@@ -16,7 +16,7 @@ VERSION = 2
 KINDS = ("cuda", "rocm")
 ESTIMATED_CASE_S, ESTIMATED_AHEAD_S = 0.8, 10  # each kernel is compiled
 
-REST_S = 0.15  # before each burst; it is most of a case's time
+REST_S = 0.2  # before each burst; it is most of a case's time
 
 PATTERNS = ("random", "identity", "identity-ones", "ones")
 # How many ones add up without loss: beyond it a sum stops growing, or an output overflows.
