@@ -89,6 +89,8 @@ def review_of(
     hosts = sorted(set(run.hosts.values())) if plan.get("devices") else plan.get("hosts", ())
     audit = judge(run.run_id, evidence, Scope(hosts, plan.get("accelerators", ()), hidden))
     audit = replace(audit, damaged_files=dict(sorted(damaged.items())), notes=audit.notes + catalog.notes)
+    if hidden and any(finding.kind == "missing" for device in audit.devices for finding in device.findings):
+        unread = catalog.damaged | unread  # the device may be in one of them
     if not lean:
         evidence = _in_full(evidence)
         audit = replace(audit, measurements=evidence.graded)

@@ -159,11 +159,14 @@ def grounds(overrides: Mapping[str, Any] | None, expect: Sequence[Expected]) -> 
 
 
 def _contents(catalog: Catalog, checks: Sequence[Run]) -> dict[str, str]:
+    """A digest of what each check says, for those that can be read whole."""
     if not checks:
         return {}
-    rows = catalog.read(checks, _CHECK_COLUMNS).table.to_pandas()
+    reading = catalog.read(checks, _CHECK_COLUMNS)
+    cut = [run.run_id for run in checks if any(f.path in reading.damaged for f in (*run.own_files, *run.other_files))]
+    rows = reading.table.to_pandas()
     hashes = pd.util.hash_pandas_object(rows.drop(columns="run_id"), index=False)
-    return hashes.groupby(rows.run_id).sum().astype(str).to_dict()
+    return hashes.groupby(rows.run_id).sum().drop(cut, errors="ignore").astype(str).to_dict()
 
 
 def digest(*parts: object) -> str:

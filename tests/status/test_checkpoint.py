@@ -1,3 +1,4 @@
+from orchestrator.plan.expect import Expected
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.merge import compact
 from orchestrator.results.runs import open_catalog
@@ -39,3 +40,26 @@ def test_a_failure_is_seen_again_once_its_damaged_archive_is_restored(tmp_path, 
     assert open_catalog(dataset).damaged and fleet_status(dataset).hosts_to_drain() == []
     archive.write_bytes(whole)
     assert fleet_status(dataset).hosts_to_drain() == ["gpu-1"]
+
+
+def test_a_card_that_a_damaged_file_might_hold_is_missing_once_that_file_is_gone(tmp_path):
+    fleet, bought = Fleet(tmp_path, hosts=1), [Expected(hosts="gpu001", devices=4)]
+    fleet.run(cards=[f"GPU-gpu001-{index}" for index in range(3)])
+    damaged = tmp_path / "host=gpu001/accelerator=H100-SXM/other.parquet"
+    damaged.write_text("cut short")
+    assert fleet.troubles(expect=bought) == {"gpu001": "untested"}
+    damaged.unlink()
+    assert fleet.troubles(expect=bought) == {"gpu001": "fail"}
+
+
+def test_a_check_with_a_damaged_file_is_not_taken_for_its_like(tmp_path):
+    dataset = Dataset(tmp_path)
+    check = {"family": "health", "case_name": "gpu", "unit": None, "per_host": 1}
+    families = [{"family": {"name": "health"}}]
+    record(dataset, [row(0, None, 1, **check)], families=families)
+    record(dataset, [row(0, None, 2, **check), row(1, None, 2, **check)], families=families)
+    (file,) = tmp_path.glob("host=gpu-1/*/*.parquet")
+    file.write_text("cut short")
+    status = fleet_status(dataset)
+    assert list(status.damaged_files) == [str(file.relative_to(tmp_path))]
+    assert {host.host: host.verdict for host in status.hosts}["gpu-1"] == "untested"
