@@ -95,4 +95,4 @@ def test_only_the_tested_ray_is_allowed_and_one_without_our_hooks_is_refused(mon
     monkeypatch.setattr("ray.init", lambda **options: pytest.fail("Ray was started"))
     monkeypatch.delattr("ray._private.node.Node.start_api_server")
     with pytest.raises(UsageError, match=r"has no Node\.start_api_server"):
-        embedded._start(str(tmp_path))
+        embedded._start(str(tmp_path), lambda: None)
