@@ -31,7 +31,7 @@ def breakdown(rows: pd.DataFrame, started_at: pd.Timestamp) -> pd.DataFrame:
 
 
 def time_one_run(preset: str, results: Path) -> float:
-    caches = "warm" if Path(os.environ["XDG_CACHE_HOME"], "fleetmark").exists() else "cold"
+    caches = "warm" if results.exists() else "cold"
     rows, wall_s = product.run("--preset", preset, results=str(results))
     dataset = Dataset(str(results))
     run = list_runs(dataset)[-1]

@@ -13,7 +13,7 @@ from orchestrator.fleet.pairs import BetweenHosts, stored_links, takes_other_hos
 from orchestrator.fleet.rails import wired
 from orchestrator.fleet.request import Request
 from orchestrator.fleet.reserve import reserve
-from orchestrator.fleet.schedule import Scheduler
+from orchestrator.fleet.schedule import Scheduler, open_mailbox
 from orchestrator.fleet.survey import ask_nodes, survey
 from orchestrator.fleet.work import Assignment, assign, retests, select
 from orchestrator.hardware import peaks
@@ -35,7 +35,7 @@ def measure_fleet(
     """Does what the run still lacks: for a new run, everything. `suspects` judges the stored rows."""
     assert request.run_id
     run_id, plan, dataset = request.run_id, request.plan, Dataset(request.results)
-    recorder = Recorder(dataset, run_id, plan.tags, progress.row)
+    recorder, mailbox = Recorder(dataset, run_id, plan.tags, progress.row), open_mailbox()
     manifest, hosts = open_run(request, dataset, survey(plan, request.expected, progress.note), recorder)
     earlier = stored_links(dataset, run_id) if any(recorder.cases_with_rows()) else []
 
@@ -52,7 +52,7 @@ def measure_fleet(
         _announce(run_id, hosts, sum(map(len, work)) + len(unknown), progress)
         record_stand_ins(unknown, recorder)
 
-        scheduler = Scheduler(options, env, plan.limits, recorder, progress, interrupts)
+        scheduler = Scheduler(options, env, plan.limits, recorder, progress, interrupts, mailbox)
         with checks.around_load({assignment.host.name for assignment in work}, scheduler.lost):
             scheduler.measure(select(work, lambda found, _, case: bool(found.problem) or not takes_other_hosts(case)))
             BetweenHosts(scheduler, recorder, progress, plan.audit.warn_below, earlier).measure(everything)

@@ -39,6 +39,14 @@ class _Task:
     heard_at: float = field(default_factory=time.monotonic)
 
 
+def open_mailbox() -> Any:
+    """Its process takes a core for a second as it starts, so a run opens it well ahead of its first case."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    mailbox = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
+    mailbox.collect.remote()  # its first answer imports more
+    return mailbox
+
+
 class Scheduler:
     def __init__(
         self,
@@ -48,13 +56,13 @@ class Scheduler:
         recorder: Recorder,
         progress: ProgressRelay,
         interrupts: Interrupts,
+        mailbox: Any = None,
     ) -> None:
         self._options, self._env, self._limits = options, env, limits
         self._recorder, self._progress, self._interrupts = recorder, progress, interrupts
         # Ray would retry a crashed task, and would start a new worker after each one that holds a GPU.
         self._run_on_node = ray.remote(max_retries=0, max_calls=0)(run_on_node)
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._mailbox = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
+        self._mailbox = mailbox or open_mailbox()
         self._numbers = itertools.count()
         self._queues: dict[str, deque[Assignment]] = defaultdict(deque)
         self._tasks: dict[int, _Task] = {}
@@ -77,6 +85,7 @@ class Scheduler:
             raise KeyboardInterrupt
 
     def _work(self) -> None:
+        self._read_mail()  # waits for the mailbox to start, which would halve the first rates of a CPU beside it
         for name in list(self._queues):
             self._start_next(name)
         nodes_polled_at = time.monotonic()

@@ -25,6 +25,7 @@ _PORTS = ("--metrics-agent-port", "--metrics_export_port", "--runtime_env_agent_
 _WITHOUT_AGENTS = {"--dashboard_agent_command": _IDLE, "--runtime_env_agent_command": _IDLE} | dict.fromkeys(
     _PORTS, "1"
 )
+_TWO_WORKERS = {"--num_prestart_python_workers": "2", "--maximum_startup_concurrency": "2"}  # for tasks and mailbox
 _TPU_VARIABLES = {"TPU_ACCELERATOR_TYPE": "none", "TPU_NAME": "local", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "1x1"}
 
 
@@ -50,6 +51,9 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
             "RAY_task_events_report_interval_ms": "0",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",
+            # A node that looks for its object store too early would sleep for a second. The two make up its patience.
+            "RAY_raylet_client_connect_timeout_milliseconds": "20",
+            "RAY_raylet_client_num_connect_attempts": "500",
             # On a TPU host, Ray asks Google's metadata service for each of these that is not set.
             **{name: os.environ.get(name, value) for name, value in _TPU_VARIABLES.items()},
         }
@@ -66,7 +70,7 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
 
 def _start(home: str, meanwhile: Callable[[], object]) -> None:
     import ray
-    from ray._private import node, services
+    from ray._private import node, services, utils
 
     # Even with no dashboard, Ray starts its process and waits two seconds for it, only to gather usage statistics.
     # That process is also the one that asks the clouds' metadata services where it runs. The autoscaler and the
@@ -82,8 +86,9 @@ def _start(home: str, meanwhile: Callable[[], object]) -> None:
     def start_without_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
         if Path(command[0]).name != "raylet":
             return start_process(command, *arguments, **options)
+        flags = _WITHOUT_AGENTS | _TWO_WORKERS
         # Of a flag's two values, the later counts.
-        started = start_process([*command, *map("=".join, _WITHOUT_AGENTS.items())], *arguments, **options)
+        started = start_process([*command, *map("=".join, flags.items())], *arguments, **options)
         deadline = time.monotonic() + 1  # for which Ray would sleep if it looked for the node too early
         while not any(Path(home).glob("*/sockets/raylet")) and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -92,12 +97,14 @@ def _start(home: str, meanwhile: Callable[[], object]) -> None:
     with (
         mock.patch.multiple(node.Node, **unwanted),
         mock.patch.object(services, "start_ray_process", start_without_agents),
+        # To choose a flag for an agent, Ray would import a web server.
+        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=None, create=True),
         ThreadPoolExecutor(1) as pool,
     ):
         pool.submit(meanwhile)
         ray.init(
             address="local",
-            num_cpus=1,  # Ray starts an idle worker for each; the benchmarks' own processes use every core
+            num_cpus=1,  # the benchmarks' own processes use every core
             object_store_memory=2**27,
             include_dashboard=False,
             log_to_driver=False,

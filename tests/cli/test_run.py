@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from tests.support import eventually, read_until, scripted
+from tests.support import PROJECT, eventually, read_until, scripted
 
 TINY_GEMM = ["--family", "gemm", "--set", "gemm.sizes=64", "--set", "gemm.large_size=128"]
 TINY_GEMM += ["--set", "gemm.sustained_s=0.2"]
@@ -93,6 +93,13 @@ def test_slowness_that_does_not_repeat_keeps_both_attempts_and_is_no_failure(cli
     latest = rows[rows.run_id == rows.run_id.iloc[-1]]
     assert list(zip(latest.case_name, latest.attempt, strict=True)) == [("0-stumble", 1), ("0-stumble", 2)]
     assert latest.value.iloc[1] > 2 * latest.value.iloc[0]
+
+
+def test_no_worker_of_ray_is_still_starting_when_the_first_case_begins(cli):
+    cli("run", "--family", PROJECT / "tests" / "families" / "looking.py")
+    workers = json.loads(cli.rows().query("family == 'looking'").details.item())["workers"].split()
+    assert {"ray::looking", "ray::Mailbox"} <= {title.removesuffix(".collect") for title in workers}
+    assert all(title.startswith("ray::") for title in workers)
 
 
 def test_two_runs_share_a_dataset_at_once(cli):
