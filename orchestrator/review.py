@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
-from orchestrator.acceptance.allowances import with_allowances
 from orchestrator.acceptance.normal import Normals, marked, normals
 from orchestrator.acceptance.terms import EXPECT_CASE, with_absent_hosts
 from orchestrator.acks import with_acks
@@ -21,6 +20,7 @@ from orchestrator.errors import UsageError
 from orchestrator.plan.expect import Expected
 from orchestrator.plan.families import HEALTH
 from orchestrator.plan.thresholds import Thresholds
+from orchestrator.released_columns import in_full
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.decisions import Decisions, load_decisions
 from orchestrator.results.frames import as_frame, narrowed, standing_rows
@@ -29,16 +29,11 @@ from orchestrator.results.large import give_back
 from orchestrator.results.manifest import Manifest
 from orchestrator.results.read import missing_rows
 from orchestrator.results.runs import Catalog, Run, open_catalog
-from orchestrator.results.shares import with_peaks
 from orchestrator.results.subjects import has_rate
-from orchestrator.results.summaries import best_attempts
-from orchestrator.results.texts import kinds_of, plain, stacked, text
+from orchestrator.results.texts import kinds_of, plain, stacked
 from orchestrator.words import some_of
 
 MAX_RUNS_PER_TAG = 10  # the latest
-
-_YARDSTICKS = {"matmul": "gemm", "bandwidth": "memory", "pcie": "host-link"}  # by expectation
-_DEVIATIONS_PER_MAD = 1.4826
 
 # What `suspects` has graded, on which grounds, and the files that it could not read. Unless a retest adds a rate, the
 # audit that ends the run takes it from here.
@@ -92,7 +87,7 @@ def review_of(
     if hidden and any(finding.kind == "missing" for device in audit.devices for finding in device.findings):
         unread = catalog.damaged | unread  # the device may be in one of them
     if not lean:
-        evidence = _in_full(evidence)
+        evidence = in_full(evidence)
         audit = replace(audit, measurements=evidence.graded)
     return Review(run, evidence, with_acks(audit, decisions.in_force()), unread)
 
@@ -228,56 +223,6 @@ def _complete_devices(manifest: Manifest, rows: pd.DataFrame) -> set[str]:
     fulfils, places = [has[:, columns].all(axis=1) for columns in wanted], manifest.devices
     stored = enumerate(rows.device_id.cat.categories.tolist())
     return {d for n, d in stored if d in places and not d.endswith(":host") and fulfils[places[d]["worklist"]][n]}
-
-
-def _in_full(evidence: Evidence) -> Evidence:
-    """With ordinary text, and with the columns that programs may rely on although no verdict needs them."""
-    rows, graded, limits = evidence.rows, evidence.graded, evidence.thresholds
-    allowed = with_allowances(rows, rows, evidence.expect)
-    rated = measurements.rated_rows(allowed, limits)
-    best = best_attempts(rated.loc[~rated.suspect, ["measurement", "attempt", "value"]], "measurement")
-    medians = rated[~rated.above_peak].groupby(["work", "measurement"]).value.median().groupby("work")
-    usual = medians.quantile(0.5, interpolation="higher").where(medians.size() >= 3)
-    rated = measurements.with_readings(rated[rated.suspect | rated.series.notna()], allowed)
-
-    levels = evidence.past_levels.merge(graded[["work", "who"]].assign(place=graded.index))
-    levels = levels.sort_values(["place", "run"], ignore_index=True)
-    ranked = levels[levels.accepted != 0].sort_values("value", ascending=False)
-    logs = np.log(graded.value)
-    deviations = (logs - logs.groupby(graded.work).transform("quantile", 0.5, interpolation="higher")).abs()
-    scatter = deviations.groupby(graded.work).transform("quantile", 0.5, interpolation="lower")
-    past_noise = references.with_history(graded, evidence.history, rows, limits)[0].past_noise
-    graded = graded.assign(
-        message=rows.message.reindex(graded.measurement.map(best.row)).array,
-        proven_rate=ranked.groupby("place").nth(1).set_index("place").value.reindex(graded.index),
-        peer_spread=np.fmax(_DEVIATIONS_PER_MAD * scatter, graded.spread),
-        past_spread=past_noise.where(graded.past_runs > 0),
-    )
-    rated = rated.assign(message=rows.message.reindex(rated.index))
-    rated, graded = (plain(_with_traits(each).assign(usual=each.work.map(usual))) for each in (rated, graded))
-    return replace(
-        evidence, rows=plain(rows), rated=rated, graded=graded, history=plain(evidence.history), past_levels=levels
-    )
-
-
-def _with_traits(rated: pd.DataFrame) -> pd.DataFrame:
-    """Puts names to what a family declares of its work."""
-    is_copy, is_host_bound = rated.unit == "GB/s", rated.bound_by == "host"
-    natures = {  # the first that applies
-        "cpu": rated.on_cpu,
-        "network": rated.is_network,
-        "eager": is_host_bound & ~is_copy,
-        "duplex": is_host_bound,
-        "training": rated.chart == "mfu",
-        "link": rated.bound_by.isin(["pcie", "fabric"]),
-        "check": rated.spread >= 0.03,
-        "brief": rated.spread >= 0.02,
-    }
-    return rated.assign(
-        table_peak=with_peaks(rated.assign(peak_tflops=np.nan, peak_gb_per_s=np.nan, share_of_peak=np.nan)).peak,
-        yardstick=text(rated.expectation).map(_YARDSTICKS).astype("str"),
-        nature=np.select(list(natures.values()), list(natures), "device"),
-    )
 
 
 def compare_stored(
