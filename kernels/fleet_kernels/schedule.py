@@ -1,5 +1,6 @@
 """Which cluster of the Hopper kernel computes which tile of the output, and when."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Schedule:
     clusters: int = 1
     tile_m: int = 256
 
-    @property
+    @functools.cached_property
     def waves(self) -> list[list[Corner]]:
         return _in_waves(self.wide + self.tail, self.clusters)
 
