@@ -41,7 +41,7 @@ def cases(settings: Settings, device: Device) -> Iterator[LinkCase]:
             direction=direction,
             buffer_bytes=settings.buffer_mib * MIB,
             unit="GB/s",
-            timing=Sustained(settle_s=0.05, measure_s=0.3),  # an idle link slows down, so there are no rests
+            timing=Sustained(settle_s=0, measure_s=0.3),  # an idle link slows down, so it follows its check at once
             layout="turns",  # GPUs behind one switch would slow each other
             peak_gb_per_s=one_way * (2 if direction == "both" else 1) or None,
             memory_bytes=4 * settings.buffer_mib * MIB,

@@ -135,7 +135,7 @@ def _case(
     return TrainingCase(
         name="-".join(words),
         unit="tokens/s",
-        timing=settings.timing(training.slowest_step_s(flops, dtype, device)),
+        timing=settings.timing(training.slowest_step_s(flops, dtype, device), waits_for_host=mode != "tuned"),
         implementation=mode,
         dtype=dtype,
         memory_bytes=needed_bytes(GPT2, mode, *shape) if shape and not settings.model else None,
