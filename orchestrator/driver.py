@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Ending, Request
-from orchestrator.launch.fork_server import fork_server
+from orchestrator.launch.head_start import head_start
 from orchestrator.launch.here import drive_here, log_path
 from orchestrator.launch.target import Target
 from orchestrator.launch.through_head import drive_on_head
@@ -73,7 +73,7 @@ def _drive(request: Request, target: Target, progress: Progress) -> Ending:
             interrupts.listen()
         with progress.live():
             if target.through_head_of:
-                fork_server().end()
+                head_start().end()
                 return drive_on_head(request, target.through_head_of, progress, interrupts)
             return drive_here(request, target.address, progress, interrupts)
     except KeyboardInterrupt:

@@ -42,7 +42,7 @@ def run(
     ] = None,
 ) -> None:
     """Measure every device, store the rows, and audit them."""
-    from orchestrator.launch.fork_server import started_early
+    from orchestrator.launch.head_start import started_early
 
     with contextlib.nullcontext() if dry_run or address or cluster else started_early():
         run_id, plan = plan_run(

@@ -3,18 +3,18 @@
 An embedded Ray is started before our own modules are imported, and these while it starts. So the request comes pickled.
 """
 
+import contextlib
 import importlib
 import logging
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
-from orchestrator.launch.embedded import embedded_ray
-from orchestrator.worker.processes import attach
+from orchestrator.launch.embedded import embedded_ray, import_ray
+from orchestrator.worker.processes import attach, await_log, await_turn
 
 if TYPE_CHECKING:
     from orchestrator.fleet.request import Ending
@@ -36,7 +36,7 @@ def main(request: bytes, address: str | None, send: Callable[[object], None]) ->
         return _ending_by(error)
 
 
-def _ray(request: bytes, address: str | None) -> AbstractContextManager[Mapping[str, str | None]]:
+def _ray(request: bytes, address: str | None) -> contextlib.AbstractContextManager[Mapping[str, str | None]]:
     if not address:
         return embedded_ray(meanwhile=lambda: importlib.import_module("orchestrator.launch.serving"))
     from orchestrator.launch.attach import attached_ray
@@ -60,5 +60,10 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("orchestrator").setLevel(logging.INFO)
     sys.setswitchinterval(0.0002)  # a thread that imports would hold up each of our many short waits by 5 ms
-    (request, address), send = attach()
+    expects_embedded, send = attach()
+    if expects_embedded:
+        with contextlib.suppress(Exception):  # it will fail again, where the run's log can say so
+            import_ray()
+    await_log()
+    request, address = await_turn()
     send(main(request, address, send))

@@ -27,6 +27,28 @@ _WITHOUT_AGENTS = {"--dashboard_agent_command": _IDLE, "--runtime_env_agent_comm
 )
 _TWO_WORKERS = {"--num_prestart_python_workers": "2", "--maximum_startup_concurrency": "2"}  # for tasks and mailbox
 _TPU_VARIABLES = {"TPU_ACCELERATOR_TYPE": "none", "TPU_NAME": "local", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "1x1"}
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray to loopback
+    # There will be no agent to take metrics and events, or to set up an environment.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_open_telemetry": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",
+    # A node that looks for its object store too early would sleep for a second. The two make up its patience.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+    # What a worker would import for its first task, one after another.
+    "RAY_preload_python_modules": "orchestrator.worker.inventory,ray._common.pydantic_compat,pyarrow",
+}
+
+
+def import_ray() -> None:
+    """Ahead of `embedded_ray`, and for no other: Ray reads some of its settings as it is imported."""
+    with _environment(_SETTINGS):
+        import ray  # noqa: F401
 
 
 @contextlib.contextmanager
@@ -42,18 +64,7 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONPATH": processes.environment({})["PYTHONPATH"],
             "PYTHONSAFEPATH": "1",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "none",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray to loopback
-            # There will be no agent to take metrics and events, or to set up an environment.
-            "RAY_enable_metrics_collection": "0",
-            "RAY_enable_open_telemetry": "0",
-            "RAY_task_events_report_interval_ms": "0",
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-            "RAY_JOB_CONFIG_JSON_ENV_VAR": "{}",
-            # A node that looks for its object store too early would sleep for a second. The two make up its patience.
-            "RAY_raylet_client_connect_timeout_milliseconds": "20",
-            "RAY_raylet_client_num_connect_attempts": "500",
+            **_SETTINGS,
             # On a TPU host, Ray asks Google's metadata service for each of these that is not set.
             **{name: os.environ.get(name, value) for name, value in _TPU_VARIABLES.items()},
         }

@@ -15,7 +15,7 @@ from typing import IO
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Connected, Ending, Measured, Request
-from orchestrator.launch.fork_server import fork_server
+from orchestrator.launch.head_start import head_start
 from orchestrator.launch.preload import importing_meanwhile
 from orchestrator.plan.build import EXAMPLE_DEVICE
 from orchestrator.report.progress import Progress
@@ -31,13 +31,11 @@ STOP_LIMIT_S = 30.0
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
     cases = (case for planned in request.plan.families for case in planned.cases(EXAMPLE_DEVICE))
     has_use = bool(request.run_id and not address and any(case.framework == "torch" for case in cases))
-    with _open_log(request) as log, interrupts.held(), fork_server().for_run(has_use) as env:
-        process = Process("orchestrator.launch.driver_program", (pickle.dumps(request), address), env, log)
-        try:
-            with importing_meanwhile("orchestrator.review") if request.run_id else contextlib.nullcontext():
-                return _follow(process, request, address, progress, interrupts)
-        finally:
-            process.end()
+    with _open_log(request) as log, interrupts.held(), head_start().driver(has_use) as process:
+        process.move_output_to(log)
+        process.give_turn((pickle.dumps(request), address))
+        with importing_meanwhile("orchestrator.review") if request.run_id else contextlib.nullcontext():
+            return _follow(process, request, address, progress, interrupts)
 
 
 def log_path(request: Request) -> Path:

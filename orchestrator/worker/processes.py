@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from typing import IO, Any
 
@@ -56,6 +57,14 @@ def await_turn() -> Any:
     """Called by the started module: returns what its parent passes to `give_turn`."""
     with Connection(os.dup(int(sys.argv[1])), writable=False) as parent:
         return parent.recv()
+
+
+def await_log() -> None:
+    """Called by the started module: writes on in the file that its parent passes to `move_output_to`."""
+    with Connection(os.dup(int(sys.argv[1]))) as parent, open(recv_handle(parent), "ab") as log:
+        sys.stdout.flush()
+        for number in (1, 2):
+            os.dup2(log.fileno(), number)
 
 
 class Process:
@@ -112,6 +121,13 @@ class Process:
     def give_turn(self, word: object = None) -> None:
         with contextlib.suppress(ConnectionError):  # it has died, which `next_event` will show
             self._events.send(word)
+
+    def move_output_to(self, log: IO[bytes]) -> None:
+        """`end` closes it."""
+        with contextlib.suppress(ConnectionError):
+            send_handle(self._events, log.fileno(), self.pid)
+        self._log.close()
+        self._log = log
 
     def describe_death(self) -> str:
         code = self._process.returncode

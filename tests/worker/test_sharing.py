@@ -13,7 +13,7 @@ import pytest
 from orchestrator.fleet.hosts import Host
 from orchestrator.fleet.work import assign, upcoming
 from orchestrator.hardware.found import Found
-from orchestrator.launch.fork_server import fork_server
+from orchestrator.launch.head_start import fork_server
 from orchestrator.plan.build import build_plan
 from orchestrator.plan.model import Limits
 from orchestrator.worker import abreast, standby, supervisor
@@ -172,7 +172,8 @@ def test_a_fork_behaves_as_a_fresh_process_would_and_one_stands_in_where_there_i
 
     path = {"PYTHONPATH": str(PROJECT)}
     monkeypatch.setenv("PYTHONPATH", str(PROJECT))
-    with fork_server().for_run(has_use=True) as way:
+    with fork_server({}) as socket:
+        way = {SERVER_VARIABLE: socket}
         assert eventually(lambda: os.path.exists(way[SERVER_VARIABLE]), 60)
         (crashing, told), (raising, _), (waiting, alive) = (
             start(job, way | path) for job in ("crash", "raise", "wait")
