@@ -97,7 +97,7 @@ def _discover(asks_cuda: bool) -> list[Found]:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         raise NoDriver(error) from error
-    cuda_order = _cuda_order() if asks_cuda else []
+    cuda_order = _cuda_order() if asks_cuda and count > 1 else []  # CUDA is slow to start
     found = []
     for index in range(count):
         try:
