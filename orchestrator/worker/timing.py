@@ -76,8 +76,8 @@ def _sustained(workload: Workload, mode: Sustained, clock: Clock, watch: Watch) 
     taken: list[float] = []
 
     def batches() -> Iterator[Batch]:
-        """The last one is queued while the one before it runs, and no more than the measurement needs."""
-        while len(taken) < MIN_SAMPLES - 1 or sum(taken) + taken[-1] < mode.measure_s:
+        """The last one is queued while the one before it runs. Their sum is the nearest to `measure_s`."""
+        while len(taken) < MIN_SAMPLES - 1 or sum(taken) + 1.5 * taken[-1] < mode.measure_s:
             yield batch
 
     durations, settled_s = _back_to_back(batches(), clock), 0.0

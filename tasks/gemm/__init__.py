@@ -32,7 +32,7 @@ class Settings(BaseSettings):
 
 PRESETS = {
     "quick": Settings(sizes=(), dtypes=("fp32", "bf16", "fp8"), sustained_s=1),
-    "standard": Settings(),
+    "standard": Settings(sustained_s=3),
     "full": Settings(sustained_s=10),
 }
 
@@ -60,7 +60,7 @@ def _sustained(measure_s: float, on_cpu: bool) -> Sustained:
     if on_cpu:  # its clock follows its load within milliseconds, and its heat only over minutes
         return Sustained(0.25 * measure_s, measure_s)
     # An H100 that was timed from 1 s on, and not from 1.5 s, read 1% too high.
-    return Sustained(max(0.75 * measure_s, 1.5 * min(measure_s, 1)), measure_s)
+    return Sustained(max(0.5 * measure_s, 1.5 * min(measure_s, 1)), measure_s)
 
 
 def prepare(case: Case, device: Device) -> Workload:

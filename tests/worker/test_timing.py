@@ -68,7 +68,13 @@ def test_a_burst_of_long_steps_ends_early_only_if_they_agree(monkeypatch, drift,
 def test_a_sustained_rate_begins_after_it(measure):
     result, card = measure(Sustained(settle_s=1.5, measure_s=2))
     assert (result.seconds, result.noise) == (pytest.approx(0.00125), pytest.approx(0))
-    assert 3.5 <= card.now < 3.8 and 2 <= sum(result.samples) * result.steps_per_sample < 2.13
+    assert 3.5 <= card.now < 3.8
+
+
+@pytest.mark.parametrize("measure_s", [0.95, 1, 1.05, 1.1, 2])
+def test_a_sustained_rate_spans_its_time_to_within_half_a_sample(measure, measure_s):
+    result, _ = measure(Sustained(settle_s=0.5, measure_s=measure_s))
+    assert sum(result.samples) * result.steps_per_sample == pytest.approx(measure_s, abs=0.0626)
 
 
 def test_counted_steps_are_run_exactly(measure):
