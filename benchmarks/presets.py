@@ -1,14 +1,16 @@
 """The wall time of a whole run with nothing compiled and then again, where that time goes, and how the rates repeat.
 
-python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline CHECKOUT]
+python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline CHECKOUT] [--rest SECONDS]
 
 FOLDER keeps the dataset and the compile caches, so that a later call adds warm runs to the series.
 CHECKOUT is another version of this project. It runs first, once, with caches of its own.
+SECONDS pass before each run, the baseline's too, so that it meets less of the heat of the one before.
 """
 
 import argparse
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import cold
@@ -30,7 +32,8 @@ def breakdown(rows: pd.DataFrame, started_at: pd.Timestamp) -> pd.DataFrame:
     return pd.DataFrame({"ok rows": families.value.count(), "seconds": total_s, **parts}).round(1)
 
 
-def time_one_run(preset: str, results: Path) -> float:
+def time_one_run(preset: str, results: Path, rest_s: float) -> float:
+    time.sleep(rest_s)
     caches = "warm" if results.exists() else "cold"
     rows, wall_s = product.run("--preset", preset, results=str(results))
     dataset = Dataset(str(results))
@@ -56,12 +59,18 @@ def use_caches_in(folder: Path) -> Path:
     return folder / "results"
 
 
+def span(readings: pd.Series) -> str:
+    return f"{readings.min():.0f} to {readings.max():.0f}" if readings.count() else ""
+
+
 def print_variation(results: Path, baseline: Path) -> None:
     rows = pd.read_parquet(results).query("attempt == 1 and status == 'ok'")
     if (runs := rows.run_id.nunique()) < 3:
         return
-    rates = rows.groupby(["family", "timing", "case_name"]).value
-    cases = (100 * rates.std() / rates.mean()).round(2).rename("variation").reset_index()
+    by_case = rows.groupby(["family", "timing", "case_name"])
+    rates = by_case.value
+    columns = {"variation": 100 * rates.std() / rates.mean(), "noise": 100 * by_case.noise.median()}
+    cases = pd.DataFrame(columns).round(2).assign(**{"°C": by_case.temperature_c.agg(span)}).reset_index()
     families = cases.sort_values("variation").groupby(["family", "timing"])
     table = families.agg(median=("variation", "median"), worst=("variation", "max"), in_case=("case_name", "last"))
     print(f"\nVariation of a case's rate over the {runs} runs (CV, %):\n{table.to_string()}")
@@ -78,14 +87,16 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--folder")
     parser.add_argument("--baseline", type=Path)
+    parser.add_argument("--rest", type=float, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         for preset in arguments.presets:
             folder = Path(arguments.folder or temporary, preset).absolute()
             if arguments.baseline:
+                time.sleep(arguments.rest)
                 theirs_s = time_baseline(preset, use_caches_in(folder / "baseline"), arguments.baseline.resolve())
             results = use_caches_in(folder)
-            ours_s, *_ = [time_one_run(preset, results) for _ in range(arguments.runs)]
+            ours_s, *_ = [time_one_run(preset, results, arguments.rest) for _ in range(arguments.runs)]
             if arguments.baseline:
                 print(f"{preset}: {ours_s:.1f} s against {theirs_s:.1f} s, or {ours_s / theirs_s:.2f}×")
             print_variation(results, folder / "baseline" / "results")
