@@ -79,6 +79,7 @@ class Process:
         """One that `may_fork` may find torch imported, and so must not need variables that torch reads by then."""
         self._events, far_end = Pipe()
         self._log = log or tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
+        self._former_log: IO[bytes] | None = None
         variables = environment(env)
         with far_end:
             forked = fork(module, variables, self._log.fileno(), far_end.fileno()) if may_fork else None
@@ -123,11 +124,11 @@ class Process:
             self._events.send(word)
 
     def move_output_to(self, log: IO[bytes]) -> None:
-        """`end` closes it."""
+        """`end` closes it, and first adds what the process wrote before it turned there."""
         with contextlib.suppress(ConnectionError):
             send_handle(self._events, log.fileno(), self.pid)
-        self._log.close()
-        self._log = log
+        os.set_blocking(self._events.fileno(), True)  # which a program's default timeout for sockets has just undone
+        self._former_log, self._log = self._log, log
 
     def describe_death(self) -> str:
         code = self._process.returncode
@@ -143,8 +144,7 @@ class Process:
         return rest if heading and self._process.returncode == 1 else ""
 
     def output(self) -> str:
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), LOG_BYTES, max(size - LOG_BYTES, 0)).decode(errors="replace")
+        return b"".join(map(_tail, filter(None, [self._former_log, self._log]))).decode(errors="replace")
 
     def is_running(self) -> bool:
         return self._process.poll() is None
@@ -165,5 +165,13 @@ class Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(KILL_WAIT_S)
         self._events.close()
+        if self._former_log:
+            with self._former_log, contextlib.suppress(OSError):  # a full disk must not keep the run from ending
+                os.write(self._log.fileno(), _tail(self._former_log))
+            self._former_log = None
         self._log.close()
         return self._process.returncode is not None
+
+
+def _tail(log: IO[bytes]) -> bytes:
+    return os.pread(log.fileno(), LOG_BYTES, max(os.fstat(log.fileno()).st_size - LOG_BYTES, 0))

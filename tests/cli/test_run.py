@@ -118,6 +118,14 @@ def test_the_embedded_ray_contacts_nothing_outside(cli):
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+def test_the_last_words_of_a_ray_that_dies_as_it_is_imported_are_shown_and_logged(cli):
+    (broken := cli.folder / "broken").mkdir()
+    (broken / "ray.py").write_text("import os; os.write(2, b'libfoo is too old\\n'); os._exit(127)")
+    cli.env["PYTHONPATH"] = str(broken)
+    assert "status 127 (libfoo is too old)" in " ".join(cli("run", *scripted("ok"), status=3).stdout.split())
+    assert [log.read_text() for log in cli.results.rglob("*.log")] == ["libfoo is too old\n"]
+
+
 def test_devices_lists_the_cpu_with_an_estimated_peak(cli):
     (device,) = cli.json("devices")
     assert (device["host"], device["peak_is_estimate"]) == (socket.gethostname(), True)
