@@ -23,17 +23,17 @@ SLOWEST_HOST_S = 0.1  # to issue a step
 
 
 class TimingSettings(BaseSettings):
-    # After three quarters as long to settle; after a quarter where the card waits for the host, and so stays cool.
+    # After three quarters as long to settle; after a quarter for a load that does not reach the power limit.
     measure_s: Annotated[Seconds, Field(gt=0)] = 1
     steps: Count | None = None  # timed steps, in place of `measure_s`
     warmup_steps: Annotated[Whole, Field(ge=0, le=1_000_000)] = 5  # before `steps`
 
-    def timing(self, slowest_step_s: float = 0, waits_for_host: bool = False) -> Sustained:
+    def timing(self, slowest_step_s: float = 0, is_light: bool = False) -> Sustained:
         """With counted steps, the durations are the longest that these may take without having hung."""
         if self.steps:
             settle_s, measure_s = self.warmup_steps * slowest_step_s, self.steps * slowest_step_s
         else:
-            settle_s, measure_s = (0.25 if waits_for_host else 0.75) * self.measure_s, self.measure_s
+            settle_s, measure_s = (0.25 if is_light else 0.75) * self.measure_s, self.measure_s
         return Sustained(settle_s, measure_s, self.warmup_steps, self.steps)
 
     def timing_words(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The `train-torch` family: training steps of a transformers language model, in three modes."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ ESTIMATED_IMPORT_S, ESTIMATED_CASE_S = 7, 4.5  # each case builds a model, and s
 ESTIMATED_AHEAD_S = 13
 
 MODE_DTYPES = {"fp32": "fp32", "amp": "fp16", "tuned": "bf16"}  # the slowest first
+LIGHT_TOKENS = 8 * 128  # an eager step of GPT-2 on so few leaves a GPU far below its power limit
 
 _TUNED = Judging(spread=training.STEP_SPREAD, chart="mfu")
 # The host's CPU sets the pace of the other modes: over six runs, a healthy H100's rate varied by 17%.
@@ -132,10 +134,11 @@ def _case(
     ]
     # Only the node knows a named model's size, so GPT-2's stands in.
     flops = step_flops(GPT2, *shape or (training.BATCH_TOKENS // FILL_SEQUENCE, FILL_SEQUENCE))
+    is_light = mode != "tuned" and not settings.model and bool(shape and math.prod(shape) <= LIGHT_TOKENS)
     return TrainingCase(
         name="-".join(words),
         unit="tokens/s",
-        timing=settings.timing(training.slowest_step_s(flops, dtype, device), waits_for_host=mode != "tuned"),
+        timing=settings.timing(training.slowest_step_s(flops, dtype, device), is_light),
         implementation=mode,
         dtype=dtype,
         memory_bytes=needed_bytes(GPT2, mode, *shape) if shape and not settings.model else None,

@@ -207,3 +207,9 @@ def test_a_named_model_fills_the_card_in_a_cuda_graph(tmp_path):
 @pytest.mark.gpu
 def test_the_graph_trains_the_same_model_as_fp32():
     assert assert_tuned_follows_fp32("gpt2", {}, "cuda").uses_graph
+
+
+def test_only_a_small_eager_step_settles_briefly():
+    cases = train_torch.cases(train_torch.Settings(fill="all"), H100)
+    brief = [case.name for case in cases if case.timing.settle_s < 0.75]
+    assert brief == ["gpt2-124m-8x128-fp32", "gpt2-124m-8x128-amp"]
