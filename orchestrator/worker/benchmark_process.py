@@ -18,6 +18,7 @@ from orchestrator.worker.harness import run_case
 from orchestrator.worker.intruders import is_sibling
 from orchestrator.worker.jobs import Job, Ready, Refused, Upcoming, Warm, Warming
 from orchestrator.worker.processes import attach, await_turn
+from orchestrator.worker.stopping import stopped
 from orchestrator.worker.telemetry import within_limit
 from tasks.spec import ALONE, Device
 
@@ -79,7 +80,9 @@ def _work(job: Job, send: Callable[[object], None]) -> bool:
     frameworks.open_device(cases[0].framework, device)
     send(Ready())
     for case in cases:
-        hush = rehearsal.hush_of(await_turn() or ())
+        # A compiler that is away from the device still loads code there, and the card then switches between the two
+        # processes: an H100's burst lost 14% to that.
+        hush = functools.partial(stopped, await_turn() or ())
         if case.layout == "peers":
             by_device = {device_id: its[case.name] for device_id, its in declared.items() if case.name in its}
             send(peers.run_links(job.family.family, devices, by_device))

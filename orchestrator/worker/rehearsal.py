@@ -1,12 +1,9 @@
-"""Sharing a GPU: a waiting process works there only between two cases, and stands still while one is timed."""
+"""Sharing a GPU: a waiting process works there only between two cases."""
 
 import contextlib
 import functools
 import os
-import signal
-from collections.abc import Callable, Iterable, Iterator
-
-import psutil
+from collections.abc import Callable, Iterator
 
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.probe import open_sensors
@@ -46,30 +43,6 @@ def rehearse(upcoming: Upcoming, cases: list[Case], send: Send) -> None:
     frameworks.open_device(framework, device)
     upcoming.family.family.rehearse(cases, device, away)
     _give_back(framework, send)
-
-
-def hush_of(pids: Iterable[int]) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Stops the waiting processes that have the device open. A compiler that is away from it still loads code there,
-    and the card then switches between the two processes: an H100's burst lost 14% to that."""
-    neighbours = []
-    for pid in pids:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            neighbours.append(psutil.Process(pid))
-
-    def tell(number: signal.Signals) -> None:
-        for process in neighbours:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-    @contextlib.contextmanager
-    def hush() -> Iterator[None]:
-        tell(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            tell(signal.SIGCONT)
-
-    return hush
 
 
 def _borrow(send: Send) -> None:

@@ -17,6 +17,7 @@ from orchestrator.hardware import cpu
 from orchestrator.results.outcome import Outcome
 from orchestrator.worker.jobs import Borrowing, Job, NodeReport, Refused, Upcoming, Warm
 from orchestrator.worker.processes import Process
+from orchestrator.worker.stopping import stopped
 from tasks.spec import GIB
 
 PROCESS_BYTES = 2 * GIB  # with torch, its compiler and transformers imported
@@ -100,11 +101,11 @@ class Standbys:
             taken.give_turn(part)
         return taken
 
-    def awake_on(self, device_ids: Sequence[str]) -> list[int]:
-        """The ids of those that have one of the devices open, and are not paused."""
+    def pids_on(self, device_ids: Sequence[str]) -> list[int]:
+        """The ids of those that have one of the devices open."""
         with self._lock:
             there = (each for each in self._waiting.values() if each.has_had_device and each.device_id in device_ids)
-            return [] if self._pauses else [each.process.pid for each in there if each.process.is_running()]
+            return [each.process.pid for each in there if each.process.is_running()]
 
     def take_fault(self, device_id: str) -> Outcome | None:
         """What a rehearsal met on the device, and no row tells yet."""
@@ -131,13 +132,11 @@ class Standbys:
         try:
             for device_id in lent:  # a borrower that was stopped would hold up its device
                 self.lend(device_id)
-            self._stop_all()
-            yield
+            with stopped(self._started_pids()):
+                yield
         finally:
             with self._lock:
                 self._pauses -= 1
-                for standby in () if self._pauses else self._waiting.values():
-                    standby.process.send_signal(signal.SIGCONT)
 
     def keep_only(self, upcoming: tuple[tuple[Upcoming, ...], ...]) -> None:
         wanted = [self._waiting.get(each.key) for family in upcoming for each in family]
@@ -193,12 +192,15 @@ class Standbys:
         if not standby.process.end() and standby.has_had_device:
             self.report.stuck.add(standby.device_id)
 
-    def _stop_all(self) -> None:
+    def _started_pids(self) -> list[int]:
+        """One that has not spoken yet may lack the guard that would end it with us."""
         with self._lock:
             deadline = time.monotonic() + FIRST_WORD_S
-            for standby in self._waiting.values():
-                if standby.said or standby.process.await_word(deadline - time.monotonic()):
-                    standby.process.send_signal(signal.SIGSTOP)  # not its group, whose guard must stay awake to end it
+            return [
+                each.process.pid
+                for each in self._waiting.values()
+                if (each.said or each.process.await_word(deadline - time.monotonic())) and each.process.is_running()
+            ]
 
 
 STANDBYS = Standbys()  # they outlast a family's task, and end with the process that runs the tasks

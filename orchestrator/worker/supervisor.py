@@ -237,7 +237,7 @@ class _Supervisor:
                 self._abreast.reach(part.ids[0], case.name, waits=isinstance(case.timing, Sustained))
             had_company = bool(STANDBYS)
             with contextlib.nullcontext() if case.judging.bound_by == "device" else STANDBYS.paused():
-                process.give_turn(STANDBYS.awake_on(part.ids))
+                process.give_turn(STANDBYS.pids_on(part.ids))
                 answer = self._await(process, case.timeout_s or 0)
             assert not isinstance(answer, Ready)
             outcome = answer.outcome if isinstance(answer, Refused) else answer

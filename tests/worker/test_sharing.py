@@ -1,8 +1,11 @@
 """Processes that borrow a fake GPU between cases, go on into the next family, or are forked."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
+import subprocess
 import threading
 import time
 from dataclasses import replace
@@ -21,6 +24,7 @@ from orchestrator.worker.forks import SERVER_VARIABLE
 from orchestrator.worker.inventory import take_inventory
 from orchestrator.worker.jobs import Borrowing, Returned, Upcoming
 from orchestrator.worker.processes import Process
+from orchestrator.worker.stopping import stopped
 from tests.support import FAKES, H100, PROJECT, eventually, job_for, planned_family, rows_of
 
 
@@ -113,8 +117,7 @@ class Asker:
     def is_running(self):
         return True
 
-    def send_signal(self, number):
-        self.diary.append(number.name)
+    pid = 0
 
 
 def two_askers(diary):
@@ -131,11 +134,27 @@ def test_borrowers_open_the_device_together_and_then_take_turns():
     assert len(diary) >= 8
 
 
-def test_a_pause_for_another_devices_case_stops_no_borrower_that_has_its_device():
+def test_a_pause_for_another_devices_case_stops_no_borrower_that_has_its_device(monkeypatch):
     standbys = two_askers(diary := [])
+    monkeypatch.setattr(standby, "stopped", lambda pids: contextlib.nullcontext(diary.extend(["SIGSTOP"] * len(pids))))
     standbys._serve(H100.device_id)
     with standbys.paused():
         assert diary == ["lent", "lent", "back", "back", "SIGSTOP", "SIGSTOP"]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_process_that_two_have_stopped_goes_on_only_when_both_let_go(first):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        holders, status = [contextlib.ExitStack(), contextlib.ExitStack()], psutil.Process(process.pid).status
+        for holder in holders:
+            holder.enter_context(stopped([process.pid]))
+        eventually(lambda: status() == psutil.STATUS_STOPPED, 10)
+        holders.pop(first).close()
+        with holders.pop():
+            assert status() == psutil.STATUS_STOPPED
+        assert status() != psutil.STATUS_STOPPED
+    with stopped([process.pid]):  # which is gone
+        assert process.returncode == 0
 
 
 @pytest.mark.parametrize("trouble", ["", "wrong"])
@@ -184,3 +203,16 @@ def test_a_fork_behaves_as_a_fresh_process_would_and_one_stands_in_where_there_i
         assert all(process.end() for process in (crashing, raising, waiting)) and not psutil.pid_exists(alive["pid"])
     fresh, told = start("wait", way | path)
     assert not told["has_torch"] and fresh.end()
+
+
+def test_a_process_whose_log_has_moved_takes_a_long_word_whatever_the_programs_socket_timeout(tmp_path):
+    process = Process("tests.families.echoing", None, {"PYTHONPATH": str(PROJECT)})
+    socket.setdefaulttimeout(30)
+    try:
+        process.move_output_to((tmp_path / "log").open("a+b"))
+        process.give_turn("x" * 2**20)
+        assert process.next_event(60) == 2**20
+    finally:
+        socket.setdefaulttimeout(None)
+        process.end()
+    assert (tmp_path / "log").read_text().split() == ["after", "before"]
