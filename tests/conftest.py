@@ -14,6 +14,8 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    # Once this process has opened the card, a command finds it in use. So the GPU tests of commands go first.
+    items.sort(key=lambda item: not (item.get_closest_marker("gpu") and "cli" in item.fixturenames))
 
 
 @pytest.fixture
