@@ -7,7 +7,7 @@ from orchestrator.plan.families import Family
 from orchestrator.plan.model import Plan, PlannedFamily
 from tasks.spec import BETWEEN_HOSTS, Case, Device, RailKind, Route, Sustained
 
-RAY_S = 4.0
+RAY_S = 3.0
 PROCESS_S = 1.5
 CASE_S = 0.35  # to prepare and check a case, and to time a burst, unless its family says that it takes longer
 COUNTED_STEP_S = 0.05

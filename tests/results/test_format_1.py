@@ -44,10 +44,9 @@ def test_a_real_drop_in_the_last_quick_run_does_not_pass(tmp_path, family, facto
     assert device.verdict != "pass" and {finding.family for finding in device.findings} == {family}
 
 
-# No single run took these times: each is about the middle of what two hosts took (12.9 and 16.6 s; 49.0 and 55.3 s).
-@pytest.mark.parametrize(("preset", "measured_s"), [("quick", 15.0), ("standard", 52.0)])
-def test_the_estimate_is_near_what_an_h100_took(preset, measured_s):
-    assert estimate_s(build_plan(preset=preset)) == pytest.approx(measured_s, rel=0.2)
+@pytest.mark.parametrize(("preset", "fastest_s", "slowest_s"), [("quick", 12.9, 16.6), ("standard", 49.0, 61.8)])
+def test_the_estimate_lies_between_the_first_runs_of_the_h100_hosts_measured(preset, fastest_s, slowest_s):
+    assert fastest_s <= estimate_s(build_plan(preset=preset)) <= slowest_s
 
 
 def test_the_power_of_its_brief_cases_is_not_used():
