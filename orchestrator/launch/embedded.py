@@ -3,7 +3,6 @@
 import contextlib
 import os
 import site
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,9 @@ from unittest import mock
 import psutil
 
 from orchestrator.errors import UsageError
+from orchestrator.launch.socket_folder import socket_folder
 from orchestrator.worker import processes
 
-FOLDER_PREFIX = "fleetmark-"
 # A node would wait two seconds for its agents to start and name their ports. They serve the dashboard and runtime
 # environments, and we use neither. It ends when they do, so a shell waits in the place of each. Their port is one on
 # loopback where nothing listens, and which only root could take.
@@ -57,8 +56,7 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
 
     `meanwhile` is called on another thread, while this one waits for Ray's processes.
     """
-    # Ray's sockets lie in this folder, and a socket's path may have 107 bytes at most, so TMPDIR will not do.
-    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=os.environ.get("RAY_TMPDIR", "/tmp")) as home:
+    with socket_folder() as home:
         changes = {
             "HOME": home,  # where Ray keeps its token
             "PYTHONUSERBASE": site.getuserbase(),

@@ -4,9 +4,10 @@ imports torch once for all of the run's families. A command starts both before i
 import contextlib
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 
+from orchestrator.errors import UsageError
+from orchestrator.launch.socket_folder import socket_folder
 from orchestrator.worker.bytecode import bytecode_variables
 from orchestrator.worker.forks import SERVER_VARIABLE
 from orchestrator.worker.processes import MARK_VARIABLE, Process
@@ -23,7 +24,7 @@ class HeadStart:
         if not self._driver:
             env = _variables_of_a_run()
             # The driver needs the same place as the server, and names what is wrong with it.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(UsageError, OSError):
                 env[SERVER_VARIABLE] = self._running.enter_context(fork_server(env))
             self._driver = Process(_DRIVER, True, env)
             self._running.callback(self._driver.end)
@@ -49,8 +50,7 @@ class HeadStart:
 @contextlib.contextmanager
 def fork_server(env: dict[str, str | None]) -> Iterator[str]:
     """Yields the path of its socket."""
-    # Only we may enter the folder. A socket's path may have 107 bytes at most, so TMPDIR will not do.
-    with tempfile.TemporaryDirectory(prefix="fleetmark-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
+    with socket_folder() as folder:
         path = os.path.join(folder, "forks")
         server = Process("orchestrator.worker.forks_program", path, {**env, "OMP_NUM_THREADS": None})
         try:

@@ -9,7 +9,7 @@ import psutil
 
 from orchestrator.errors import UsageError
 from orchestrator.launch.cluster_file import ClusterFile, Expected, read_cluster_file
-from orchestrator.launch.embedded import FOLDER_PREFIX
+from orchestrator.launch.socket_folder import FOLDER_PREFIX
 
 DEFAULT_CLUSTER_FILE = Path("cluster.yaml")
 

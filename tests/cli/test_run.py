@@ -5,6 +5,8 @@ import re
 import shutil
 import signal
 import socket
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +82,41 @@ def test_a_stopped_run_keeps_its_rows_and_says_how_to_resume(cli, stop):
     rest, _ = process.communicate(timeout=60)
     assert process.returncode == 3 and f"--resume {cli.rows().run_id[0]}" in rest and "UNTESTED" in rest
     assert eventually(lambda: cli.living_processes() == []) and list(cli.rows().case_name) == ["0-ok"]
+
+
+@pytest.fixture
+def sockets(cli):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # tmp_path is too long for a socket
+        cli.env["RAY_TMPDIR"] = folder
+        yield Path(folder)
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+def test_a_run_stopped_while_it_is_planned_leaves_nothing_behind(cli, sockets, stop, status):
+    (family := cli.folder / "slow.py").write_text("import time; print('planning', flush=True); time.sleep(60)")
+    process = cli.start("run", "--family", family)
+    read_until(process, "planning")
+    assert len(list(sockets.iterdir())) == 1
+    process.send_signal(stop)
+    process.communicate(timeout=60)
+    assert process.returncode == status
+    assert eventually(lambda: cli.living_processes() == []) and list(sockets.iterdir()) == []
+
+
+def test_a_killed_run_leaves_nothing_behind(cli, sockets):
+    process = cli.start("run", *TINY_GEMM, "--set", "gemm.sustained_s=60")
+    read_until(process, "FLOP/s")
+    assert len(list(sockets.iterdir())) == 2  # Ray's and the fork server's
+    process.kill()
+    process.communicate(timeout=60)
+    assert eventually(lambda: cli.living_processes() == []) and list(sockets.iterdir()) == []
+
+
+def test_a_ray_tmpdir_that_is_not_there_is_named(cli):
+    cli.env["RAY_TMPDIR"] = "nowhere"
+    (device,) = cli.json("run", *scripted("ok"), status=3)["devices"]
+    cause = f"cannot make a folder in {cli.folder}/nowhere (No such file or directory): set RAY_TMPDIR"
+    assert cause in device["findings"][0]["message"]
 
 
 def test_slowness_that_does_not_repeat_keeps_both_attempts_and_is_no_failure(cli):

@@ -1,0 +1,31 @@
+"""A folder for one run's sockets, which only we may enter, and which goes even if this process is killed."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+
+from orchestrator.errors import UsageError
+
+FOLDER_PREFIX = "fleetmark-"
+_SWEEP = 'read line; rm -rf -- "$0"'  # once its standard input closes, as it does when we die
+
+
+@contextlib.contextmanager
+def socket_folder() -> Iterator[str]:
+    # A socket's path may have 107 bytes at most, so TMPDIR will not do.
+    parent = os.path.abspath(os.environ.get("RAY_TMPDIR") or "/tmp")
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=parent)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make a folder in {parent} ({error.strerror}): set RAY_TMPDIR to a folder that you may write to"
+        ) from error
+    with folder as path:
+        sweeper = subprocess.Popen(["sh", "-c", _SWEEP, path], stdin=subprocess.PIPE, start_new_session=True)
+        try:
+            yield path
+        finally:
+            sweeper.kill()
+            sweeper.communicate()
