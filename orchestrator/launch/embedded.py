@@ -70,11 +70,23 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the current folder first on its workers' path, where a user's tasks.py would hide our package.
-            with _environment(changes), contextlib.chdir(home):
+            with _environment(changes), contextlib.chdir(home), _naming_a_long_path(home):
                 _start(home, meanwhile)
             yield original
         finally:
             _stop(others)
+
+
+@contextlib.contextmanager
+def _naming_a_long_path(home: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if "AF_UNIX path length" not in str(error):  # Ray gives it no number
+            raise
+        raise UsageError(
+            f"the path {Path(home).parent} is too long for Ray's sockets: set RAY_TMPDIR to one of at most 24 bytes"
+        ) from error
 
 
 def _start(home: str, meanwhile: Callable[[], object]) -> None:

@@ -119,6 +119,14 @@ def test_a_ray_tmpdir_that_is_not_there_is_named(cli):
     assert cause in device["findings"][0]["message"]
 
 
+def test_a_ray_tmpdir_that_is_too_long_is_named(cli):
+    (folder := cli.folder / ("x" * 100)).mkdir()
+    cli.env["RAY_TMPDIR"] = str(folder)
+    (device,) = cli.json("run", *scripted("ok"), status=3)["devices"]
+    assert f"{folder} is too long for Ray's sockets: set RAY_TMPDIR" in device["findings"][0]["message"]
+    assert list(folder.iterdir()) == []
+
+
 def test_slowness_that_does_not_repeat_keeps_both_attempts_and_is_no_failure(cli):
     gate = cli.folder / "gate"
     arguments = ["run", *scripted("stumble", speed=()), "--set", f"scripted.gate={gate}"]
