@@ -1,9 +1,10 @@
 """The wall time of a whole run with nothing compiled and then again, where that time goes, and how the rates repeat.
 
-python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline CHECKOUT] [--rest SECONDS]
+python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline CHECKOUT] [--baseline-runs 1]
+                             [--rest SECONDS]
 
 FOLDER keeps the dataset and the compile caches, so that a later call adds warm runs to the series.
-CHECKOUT is another version of this project. It runs first, once, with caches of its own.
+CHECKOUT is another version of this project. It has caches of its own, and each of its runs comes before one of ours.
 SECONDS pass before each run, the baseline's too, so that it meets less of the heat of the one before.
 """
 
@@ -20,6 +21,8 @@ import product
 from orchestrator.results.dataset import Dataset
 from orchestrator.results.runs import list_runs
 from orchestrator.review import audit_run
+
+CASE = ["family", "timing", "case_name"]
 
 
 def breakdown(rows: pd.DataFrame, started_at: pd.Timestamp) -> pd.DataFrame:
@@ -47,7 +50,8 @@ def time_one_run(preset: str, results: Path, rest_s: float) -> float:
     return wall_s
 
 
-def time_baseline(preset: str, results: Path, project: Path) -> float:
+def time_baseline(preset: str, results: Path, project: Path, rest_s: float) -> float:
+    time.sleep(rest_s)
     rows, wall_s = product.run("--preset", preset, results=str(results), project=project)
     print(f"\n{preset} of {project}: {wall_s:.1f} s", rows.status.value_counts().to_dict())
     return wall_s
@@ -63,11 +67,21 @@ def span(readings: pd.Series) -> str:
     return f"{readings.min():.0f} to {readings.max():.0f}" if readings.count() else ""
 
 
+def first_attempts(results: Path) -> pd.DataFrame:
+    return pd.read_parquet(results).query("attempt == 1 and status == 'ok'")
+
+
+def against(baseline: Path, medians: pd.Series) -> pd.DataFrame:
+    theirs = first_attempts(baseline).groupby(CASE).value
+    columns = {"baseline's variation": theirs.std() / theirs.mean(), "moved": medians / theirs.median() - 1}
+    return (100 * pd.DataFrame(columns)).round(2)
+
+
 def print_variation(results: Path, baseline: Path) -> None:
-    rows = pd.read_parquet(results).query("attempt == 1 and status == 'ok'")
+    rows = first_attempts(results)
     if (runs := rows.run_id.nunique()) < 3:
         return
-    by_case = rows.groupby(["family", "timing", "case_name"])
+    by_case = rows.groupby(CASE)
     rates = by_case.value
     columns = {"variation": 100 * rates.std() / rates.mean(), "noise": 100 * by_case.noise.median()}
     cases = pd.DataFrame(columns).round(2).assign(**{"°C": by_case.temperature_c.agg(span)}).reset_index()
@@ -75,10 +89,13 @@ def print_variation(results: Path, baseline: Path) -> None:
     table = families.agg(median=("variation", "median"), worst=("variation", "max"), in_case=("case_name", "last"))
     print(f"\nVariation of a case's rate over the {runs} runs (CV, %):\n{table.to_string()}")
     if baseline.exists():
-        before = pd.read_parquet(baseline).query("attempt == 1").groupby(["family", "timing", "case_name"]).value
-        moved = (100 * (rates.median() / before.median() - 1)).round(2).rename("median against the baseline's, %")
-        cases = cases.join(moved, on=["family", "timing", "case_name"])
+        cases = cases.join(against(baseline, rates.median()), on=CASE)
     print(cases.to_string(index=False))
+    if baseline.exists():
+        shared = cases.dropna(subset="moved")
+        beyond = shared[~(shared.moved.abs() <= shared.noise)]
+        print(f"\nOf {len(shared)} shared cases, {len(beyond)} have a median that moved by more than their noise (%):")
+        print(beyond.to_string(index=False) if len(beyond) else "")
 
 
 if __name__ == "__main__":
@@ -87,16 +104,18 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--folder")
     parser.add_argument("--baseline", type=Path)
+    parser.add_argument("--baseline-runs", type=int, default=1)
     parser.add_argument("--rest", type=float, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         for preset in arguments.presets:
             folder = Path(arguments.folder or temporary, preset).absolute()
-            if arguments.baseline:
-                time.sleep(arguments.rest)
-                theirs_s = time_baseline(preset, use_caches_in(folder / "baseline"), arguments.baseline.resolve())
-            results = use_caches_in(folder)
-            ours_s, *_ = [time_one_run(preset, results, arguments.rest) for _ in range(arguments.runs)]
-            if arguments.baseline:
-                print(f"{preset}: {ours_s:.1f} s against {theirs_s:.1f} s, or {ours_s / theirs_s:.2f}×")
-            print_variation(results, folder / "baseline" / "results")
+            ours_s, theirs_s = [], []
+            for number in range(arguments.runs):
+                if arguments.baseline and number < arguments.baseline_runs:
+                    results = use_caches_in(folder / "baseline")
+                    theirs_s.append(time_baseline(preset, results, arguments.baseline.resolve(), arguments.rest))
+                ours_s.append(time_one_run(preset, use_caches_in(folder), arguments.rest))
+            if theirs_s:
+                print(f"{preset}: {ours_s[0]:.1f} s against {theirs_s[0]:.1f} s, or {ours_s[0] / theirs_s[0]:.2f}×")
+            print_variation(folder / "results", folder / "baseline" / "results")
