@@ -22,6 +22,7 @@ def known(device: DeviceVerdict, finding: Finding, since_run: str) -> Known:
         part=finding.part if finding.of_host else None,
         families=sorted({finding.family, *(family for family, _ in finding.raised_by)}),
         since_run=since_run,
+        signs=dict(sorted(finding.signs)),
     )
 
 
@@ -34,8 +35,15 @@ def _covers(before: Known, now: Known) -> bool:
         and (is_whole or set(now.families) <= set(before.families))
         and VERDICTS.index(now.verdict) >= VERDICTS.index(before.verdict)
         and (now.shortfall or 0) <= (before.shortfall or 0) + WORSE_BY
+        and not _has_a_worse_sign(before, now)
         and now.since_run in ("", before.since_run)  # one that was cleared and has come back is new
     )
+
+
+def _has_a_worse_sign(before: Known, now: Known) -> bool:
+    """One cause names all that is wrong with a part. Where no signs were stored, there are none to compare."""
+    is_worse = (cause not in before.signs or now.signs[cause] > before.signs[cause] + WORSE_BY for cause in now.signs)
+    return bool(before.signs) and any(is_worse)
 
 
 def _told_as(finding: Finding) -> str:

@@ -9,6 +9,7 @@ Kind = Literal["cuda", "rocm", "tpu", "cpu"]
 Unit = Literal["TFLOP/s", "GB/s", "tokens/s", "ops/s"]  # the last is for a latency, and is shown as the time of one
 Layout = Literal["parallel", "turns", "node", "ranks", "peers", "pair", "rail", "fleet"]
 Subject = Literal["device", "host", "link"]
+Signs = frozenset[tuple[str, float]]  # causes, each with the share that lacks, or 0 where it has no degree
 Bound = Literal["device", "pcie", "fabric", "host"]
 Expectation = Literal["matmul", "bandwidth", "pcie", "nvlink"]
 Chart = Literal["sweep", "ladder", "speedup", "mfu"]
@@ -46,6 +47,7 @@ class Fault:
     cause: str | None = None  # a short name that stays the same from run to run, such as xid-79
     device_id: str | None = None  # where a check of a host blames one of its devices
     short_by: float | None = None  # the share that lacks of a number; if it grows, an acknowledgement ends
+    signs: Signs = frozenset()  # all that this fault stands for; one more, or a worse one, ends it too
 
     def __post_init__(self) -> None:
         for name, known in (("verdict", ("fail", "warn")), ("action", get_args(Action))):
@@ -58,6 +60,10 @@ class Fault:
                 raise ValueError(f"{name} is text, not {text!r:.60}")
         if self.short_by is not None and not (isinstance(self.short_by, int | float) and 0 <= self.short_by <= 1):
             raise ValueError(f"short_by is a share from 0 to 1, not {self.short_by!r:.60}")
+        try:
+            object.__setattr__(self, "signs", frozenset((str(cause), float(share)) for cause, share in self.signs))
+        except (TypeError, ValueError):
+            raise ValueError(f"signs are pairs of a cause and a share, not {self.signs!r:.60}") from None
 
 
 @dataclass(frozen=True)

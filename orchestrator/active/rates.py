@@ -17,6 +17,7 @@ _PRODUCT_MODEL = "H100-SXM"  # whose share scales the floor of the models on whi
 class Bar:
     what: str
     unit: str
+    due: float
     reference: str
     warn_below: float
     fail_below: float
@@ -27,7 +28,8 @@ class Bar:
             return None
         verdict: Literal["fail", "warn"] = "fail" if rate < self.fail_below else "warn"
         message = f"its {self.what} is slow; {self.cure}. Evidence: at best {rate:,.1f} {self.unit}, {self.reference}"
-        return Fault(message, verdict, cause=f"slow-{self.what.replace(' ', '-')}")
+        cause = f"slow-{self.what.replace(' ', '-')}"
+        return Fault(message, verdict, cause=cause, signs=frozenset({(cause, 1 - rate / self.due)}))
 
 
 def of_memory(device: Device, thresholds: Thresholds) -> Bar | None:
@@ -46,9 +48,8 @@ def of_link(load: Load, thresholds: Thresholds) -> Bar | None:
         return None
     reference = f"where PCIe {load.pcie_generation} x{load.pcie_width} carries {peak:.0f}"
     cure = "check its slot, the IOMMU, and what else loads the host's memory"
-    return Bar(
-        "host link", "GB/s", reference, (1 - thresholds.shared_fail_below) * peak, thresholds.floor_share * peak, cure
-    )
+    warn_below, fail_below = (1 - thresholds.shared_fail_below) * peak, thresholds.floor_share * peak
+    return Bar("host link", "GB/s", peak, reference, warn_below, fail_below, cure)
 
 
 def _of_model(
@@ -60,7 +61,9 @@ def _of_model(
     if reference := expectations.table().get((peaks.resolve(device.model).accelerator, work)):
         known = peak * reference.burst_share
         limits = [known * share for share in reference.limits(thresholds.model_warn_below, thresholds.model_fail_below)]
-        return Bar(what, unit, f"where a healthy {device.model} reaches {known:,.0f}", limits[0], limits[1], cure)
+        words = f"where a healthy {device.model} reaches {known:,.0f}"
+        return Bar(what, unit, known, words, limits[0], limits[1], cure)
     floor = peak * floor_factor * thresholds.floor_share
     fail_below = 0 if device.peak_is_estimate else floor
-    return Bar(what, unit, f"under the floor of {floor:,.0f} for a peak of {peak:,.0f}", floor, fail_below, cure)
+    words = f"under the floor of {floor:,.0f} for a peak of {peak:,.0f}"
+    return Bar(what, unit, peak * floor_factor, words, floor, fail_below, cure)

@@ -1,5 +1,6 @@
 """Symptoms that come with their own words: what checks found, and where a host is not as expected."""
 
+import contextlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
@@ -10,10 +11,12 @@ from orchestrator.audit.findings import Cause, Readings, Symptom
 from orchestrator.audit.incidents import STOPS
 from orchestrator.results.check_rows import is_stated
 from orchestrator.results.frames import grouped, records
+from orchestrator.results.runs import parse_pairs
 from orchestrator.results.schema import INVENTORY_FAMILY
 from orchestrator.results.subjects import with_subjects
 from orchestrator.results.texts import plain
 from orchestrator.words import part_name, some_of
+from tasks.spec import Signs
 
 
 def stated_symptoms(rows: pd.DataFrame, short_hosts: Collection[str]) -> Iterator[Symptom]:
@@ -28,7 +31,14 @@ def stated_symptoms(rows: pd.DataFrame, short_hosts: Collection[str]) -> Iterato
         kind = row["status"] if row["status"] in STOPS else "check"
         cases = frozenset((row["family"], row["case_name"]) for row in same)
         verdict = "warn" if row["status"] == "ok" else "fail"
-        yield replace(_symptom(row | {"message": message}, kind, verdict), cases=cases)
+        signs = frozenset().union(*(_signs(row["signs"]) for row in same))
+        yield replace(_symptom(row | {"message": message}, kind, verdict), cases=cases, signs=signs)
+
+
+def _signs(stored: object) -> Signs:
+    with contextlib.suppress(ValueError):  # another tool's column of that name
+        return frozenset((cause, float(share)) for cause, share in parse_pairs(stored).items())
+    return frozenset()
 
 
 def remark_symptoms(remarks: Iterable[Remark]) -> Iterator[Symptom]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.results.check_rows import Skipped
+from tasks.spec import Signs
 
 if TYPE_CHECKING:  # `check` has no time to import it, and so gives None for an audit's measurements
     import pandas as pd
@@ -44,6 +45,7 @@ class Symptom:
     signature: str = ""  # in which symptoms of one kind and cause must agree to be the same
     is_common: bool = False  # most of its peers may have it too, on whichever part
     story: str = ""
+    signs: Signs = frozenset()
 
     @property
     def host(self) -> str:
@@ -72,9 +74,11 @@ class Finding:
     raised_by: frozenset[CaseKey] = field(default=frozenset(), repr=False)  # the cases that must pass to clear it
     story: str = field(default="", repr=False)  # the same on each host that has the same trouble
     of_host: bool = field(default=False, repr=False)  # its part is no device
+    signs: Signs = field(default=frozenset(), repr=False)  # of the faults that it joins
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("raised_by", "story", "of_host")}
+        left_out = ("raised_by", "story", "of_host", "signs")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
 
 @dataclass(frozen=True, kw_only=True)

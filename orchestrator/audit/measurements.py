@@ -22,7 +22,7 @@ _UNUSED = {
 COLUMNS = tuple(name for name in SCHEMA.names if name not in _UNUSED)
 
 _OF_FAULTS = ["message", "severity", "part", "action", "cause", "during_run", "active_ports", "port_gbit_per_s"]
-_OF_FAULTS += ["short_by", "rails", "rails_down"]
+_OF_FAULTS += ["short_by", "signs", "rails", "rails_down"]
 _OF_A_RATE = [  # all that the way to a measurement looks at
     *(*DEVICE, *WORK, *FAR_END, "accelerator", "subject", "port", "series", "attempt", "elapsed_s", "value", "unit"),
     *("dtype", "timing", "expectation", "bound_by", "allowance", "on_cpu", "pcie_width", "other_processes"),

@@ -70,7 +70,8 @@ def _by_subject(symptoms: Sequence[Symptom]) -> list[Symptom]:
             cases = frozenset().union(*(s.cases or [(s.row["family"], s.row["case_name"])] for s in shown_by))
             more = f" (and {count(len(cases) - 1, 'more case')})" * (len(cases) > 1 and bool(lead.evidence))
             evidence = "; ".join(filter(None, [lead.evidence + more, *(other[0].evidence for other in kinds[1:])]))
-            joined.append(replace(lead, cases=cases, evidence=evidence))
+            signs = frozenset().union(*(s.signs for s in story if s.verdict == lead.verdict))
+            joined.append(replace(lead, cases=cases, evidence=evidence, signs=signs))
     return sorted(joined, key=_worst_first)
 
 

@@ -140,7 +140,7 @@ def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
             of_hosts[group[0].host].append(finding)
         for s in group:  # each keeps its own verdict, so that none is blamed for another
             its = replace(finding, verdict=s.verdict, shortfall=s.shortfall, cases=len(s.cases), raised_by=s.cases)
-            described[s.device].findings.append(replace(its, story=s.story, of_host=bool(s.part)))
+            described[s.device].findings.append(replace(its, story=s.story, of_host=bool(s.part), signs=s.signs))
     judged = sorted(map(_with_verdict, described.values()), key=_worst_first)
     hosts = [HostVerdict(h, own[0].verdict, of_hosts[h]) for h, own in grouped(judged, lambda d: d.host).items()]
     notes = [*_notes(evidence.graded), *presence.absent_hosts(present, seen, scope)]

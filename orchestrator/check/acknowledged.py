@@ -86,7 +86,7 @@ def _as_checked(
             is_its |= (before.device_id, before.part) == (f"{now.host}:host", now.part)  # it has no accelerator
             is_its |= now.device_id in lost and before.part == (now.part or lost[now.device_id])
         if is_its and (before.cause or before.kind) == (now.cause or now.kind):
-            yield now.model_copy(update={"verdict": before.verdict, "shortfall": before.shortfall})
+            yield now.model_copy(update=before.model_dump(include={"verdict", "shortfall", "signs"}))
 
 
 def _cards_gone(acks: Sequence["Ack"], host: str, answering: set[str]) -> list["Known"]:

@@ -41,7 +41,7 @@ def judge(examined: Examination, run_id: str) -> Audit:
         of_host += [finding] * (finding.scope == "host")
         for symptom in group:
             its = replace(finding, verdict=symptom.verdict, shortfall=symptom.shortfall, raised_by=symptom.cases)
-            devices[symptom.device].findings.append(replace(its, of_host=bool(symptom.part)))
+            devices[symptom.device].findings.append(replace(its, of_host=bool(symptom.part), signs=symptom.signs))
     judged = sorted(map(_with_verdict, devices.values()), key=lambda device: VERDICTS.index(device.verdict))
     reasons = {
         (result.family, result.case_name, outcome.message or "")
@@ -84,7 +84,7 @@ def _symptom(result: Checked, outcome: Outcome, device: tuple[str, str], part: s
         what, _, evidence = fault.message.partition("Evidence: ")
         why = Cause(fault.cause, fault.action, what.rstrip(". "), "", evidence or case)
         kind = outcome.status if outcome.status in ("error", "timeout") else "check"
-        return Symptom(row, kind, fault.verdict, why, part=part, shortfall=fault.short_by)
+        return Symptom(row, kind, fault.verdict, why, part=part, shortfall=fault.short_by, signs=fault.signs)
     verdict, why = ("untested", _UNTESTED) if outcome.status == "unavailable" else ("fail", _BROKEN)
     return Symptom(
         row, outcome.status, verdict, why, f"{case}: {outcome.message}", part, signature=outcome.message or ""

@@ -73,10 +73,10 @@ def _link_signs(gpu: GpuFacts, facts: HostFacts) -> Iterator[Sign]:
         name, due = "NVLink", next((n for pattern, n in _NVLINKS if re.search(pattern, devices[0].name, re.I)), 0)
     # A virtual machine with one or two of a board's GPUs may have been given no links at all.
     is_linked = len(facts.gpus) > 2 or any(any(other.links) for other in facts.gpus)
-    if is_linked and sum(gpu.links) < due:
+    if is_linked and (up := sum(gpu.links)) < due:
         down = ", ".join(str(link) for link, is_up in enumerate(gpu.links) if not is_up)
         rule = Rule(f"{name.lower()}-down", "fail", "reset-gpu", f"not all of its {name} links are up")
-        yield rule, f"{sum(gpu.links)} of {due} are up" + f" (down: {down})" * bool(down and any(gpu.links))
+        yield rule.at(up, due), f"{up} of {due} are up" + f" (down: {down})" * bool(down and up)
     if is_linked and (state := _FABRIC_STATES.get(gpu.fabric_state or 0)):
         if state != "completed":
             yield _NO_FABRIC, f"its registration is {state}"

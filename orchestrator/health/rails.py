@@ -82,7 +82,8 @@ def _rate_signs(port: Port, kin: list[Port], declared: float | None) -> Iterator
     rates = Counter(other.gbit_per_s for other in kin if other.is_active)
     usual = max(rates, key=lambda rate: (rates[rate], rate))
     if 0 < port.gbit_per_s < min(usual, declared or usual) and rates[usual] > 1:
-        yield _SLOW, f"{port.gbit_per_s:g} Gb/s, where {rates[usual]} ports like it have {usual:g}"
+        evidence = f"{port.gbit_per_s:g} Gb/s, where {rates[usual]} ports like it have {usual:g}"
+        yield _SLOW.at(port.gbit_per_s, usual), evidence
 
 
 def _ceiling_signs(port: Port) -> Iterator[Sign]:

@@ -25,6 +25,10 @@ class Rule:
     action: Action
     what: str
     cure: str | None = None  # where the action's own words say too little
+    lacks: float = 0  # the share, where the fault has a degree
+
+    def at(self, found: float, due: float) -> "Rule":
+        return replace(self, lacks=1 - found / due)
 
     def fault(self, evidence: str, part: str | None = None, short_by: float | None = None) -> Fault:
         message = f"{self.what}; {self.cure or CURES[self.action]}. Evidence: {evidence.rstrip('.')}."
@@ -40,10 +44,12 @@ def as_one(signs: Sequence[Sign], part: str | None = None) -> list[Fault]:
         return []
     ordered = sorted(signs, key=lambda sign: sign[0].verdict != "fail")
     lead = ordered[0][0]
-    cure = max((rule for rule, _ in signs if rule.verdict == lead.verdict), key=drasticness)
+    worst = [rule for rule, _ in signs if rule.verdict == lead.verdict]
+    cure = max(worst, key=drasticness)
     evidence = list(dict.fromkeys(evidence.rstrip(".") for _, evidence in ordered))
     more = [f"and {len(evidence) - 6:,} more"] * (len(evidence) > 6)
-    return [replace(lead, action=cure.action, cure=cure.cure).fault("; ".join(evidence[:6] + more), part)]
+    fault = replace(lead, action=cure.action, cure=cure.cure).fault("; ".join(evidence[:6] + more), part)
+    return [replace(fault, signs=frozenset((rule.cause, rule.lacks) for rule in worst))]
 
 
 def drasticness(rule: Rule) -> int:

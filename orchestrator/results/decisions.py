@@ -34,6 +34,7 @@ class Known(BaseModel):
     shortfall: float | None
     families: list[str]
     since_run: str
+    signs: dict[str, float] = {}  # the share that lacked, by cause
 
 
 class Ack(Decision):

@@ -133,7 +133,8 @@ class Checked:
 
 def _fault_columns(fault: Fault) -> dict[str, Any]:
     own = {name: getattr(fault, name) for name in ("part", "action", "cause", "short_by")}
-    return {"severity": fault.verdict, **own}
+    signs = json.dumps(dict(sorted(fault.signs))) if fault.signs else None  # of each cause, the worst
+    return {"severity": fault.verdict, **own, "signs": signs}
 
 
 def _storable(details: Mapping[str, Any]) -> dict[str, Any]:

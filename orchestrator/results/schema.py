@@ -35,6 +35,7 @@ FILE_SCHEMA = pa.schema(
         "action": _TEXT,
         "cause": _TEXT,
         "short_by": _REAL,
+        "signs": _TEXT,
         "during_run": _FLAG,
         "active_ports": _WHOLE,
         "port_gbit_per_s": _REAL,

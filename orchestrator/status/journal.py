@@ -31,7 +31,7 @@ from orchestrator.status import proof
 
 _CHECK_COLUMNS = (
     *("run_id", "host", "device_id", "withheld_devices", "case_name"),
-    *("status", "severity", "part", "action", "cause", "message", "value"),
+    *("status", "severity", "part", "action", "cause", "signs", "message", "value"),
     *("accelerator", "device_index", "device_memory_bytes", "driver_version", "firmware_version", "power_limit_w"),
     *("pcie_generation", "pcie_width", "active_ports", "port_gbit_per_s", "rails", "rails_down"),
 )

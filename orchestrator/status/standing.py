@@ -245,7 +245,8 @@ def _after(
         if twin is None:
             standing.append(replace(finding, raised_by=pending))
         else:
-            standing[twin] = replace(standing[twin], raised_by=standing[twin].raised_by | pending)
+            other = standing[twin]
+            standing[twin] = replace(other, raised_by=other.raised_by | pending, signs=other.signs | finding.signs)
     return standing
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.health.test_check import CARDS, XID, check  # noqa: F401
-from tests.health.trees import GPU, with_gpus
+from tests.health.trees import GPU, NIC, with_gpus
 
 
 @pytest.fixture
@@ -65,3 +65,54 @@ def test_a_host_with_no_accelerator_is_acknowledged_too(cli, tree):
     cli(*arguments, status=1)
     cli("ack", "node-1", "--reason", "it is a spare disk")
     assert cli(*arguments).stdout.startswith("ACKNOWLEDGED  sda: ")
+
+
+def narrow(cli, tree, step):
+    tree.function([CARDS[0]["address"]], GPU, link=(32, 8 >> step))
+
+
+def slow_bridge(cli, tree, step):
+    _, nic = tree.switch(5)
+    tree.port("mlx5_0", address=nic[-1])
+    tree.function(nic, NIC, link=(16 >> step, 16))
+
+
+def slow_port(cli, tree, step):
+    tree.rails(4)
+    tree.port("mlx5_1", rate=200 >> step)
+
+
+def lost_nvlinks(cli, tree, step):
+    with_gpus(cli, [CARDS[0] | {"nvlinks": [1] * (17 - step) + [0] * (1 + step)}, *CARDS[1:]])
+
+
+def bad_memory_and_then_a_lost_nvlink(cli, tree, step):
+    with_gpus(cli, [CARDS[0] | {"ecc": [[4, 1], [90, 2]], "nvlinks": [1] * 17 + [1 - step]}, *CARDS[1:]])
+
+
+def xid_and_then_bad_memory(cli, tree, step):
+    tree.write("dev/kmsg", XID.format(0, 119))
+    with_gpus(cli, [CARDS[0] | {"ecc": [[4, step], [90, 2]]}, *CARDS[1:]])
+
+
+def xid_and_then_another(cli, tree, step):
+    tree.write("dev/kmsg", XID.format(0, 79) + XID.format(0, 48) * step)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        *(narrow, slow_bridge, slow_port, lost_nvlinks),
+        *(bad_memory_and_then_a_lost_nvlink, xid_and_then_bad_memory, xid_and_then_another),
+    ],
+)
+def test_a_part_that_gets_worse_under_the_same_cause_counts_again(cli, tree, prolog, spoil):
+    spoil(cli, tree, 0)
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "parts are ordered")
+    prolog()
+    spoil(cli, tree, 1)
+    prolog(status=1)
+    assert cli("status", "--drain", status=1).stdout.split() == ["node-1"]
+    spoil(cli, tree, 0)
+    prolog()

@@ -182,6 +182,24 @@ def test_an_acknowledged_shortfall_covers_no_greater_one(fleet):
     assert fleet.troubles(expect=expect) == {"gpu001": "fail"}
 
 
+@pytest.mark.parametrize(
+    ("acknowledged", "later", "troubles"),
+    [
+        ('{"pcie-narrow": 0.5}', '{"pcie-narrow": 0.52}', {}),
+        ('{"pcie-narrow": 0.5}', '{"pcie-narrow": 0.75}', {"gpu001": "fail"}),
+        ('{"pcie-narrow": 0.5, "pcie-slow": 0.5}', '{"pcie-narrow": 0.25}', {}),
+        (None, '{"pcie-narrow": 0.5}', {}),
+        ("colour=red", "colour=blue", {}),
+    ],
+)
+def test_an_acknowledgement_holds_unless_a_stored_sign_is_worse(fleet, acknowledged, later, troubles):
+    narrow = {"status": "wrong", "case_name": "pcie", "cause": "pcie-narrow", "message": "a PCIe link has lost lanes"}
+    fleet.check(["gpu001"], signs=acknowledged, **narrow)
+    fleet.ack("gpu001")
+    fleet.check(["gpu001"], signs=later, **narrow)
+    assert fleet.troubles() == troubles
+
+
 def test_a_repaired_port_is_cleared_though_the_inventory_showed_it_too(fleet):
     fleet.more = {card: {"active_ports": 8} for card in fleet.cards.values()}
     fleet.more |= {card: NO_RATE | PORT_DOWN | {"active_ports": 7} for card in fleet.more if "gpu001" in card}
