@@ -6,6 +6,7 @@ python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline 
 FOLDER keeps the dataset and the compile caches, so that a later call adds warm runs to the series.
 CHECKOUT is another version of this project. It has caches of its own, and each of its runs comes before one of ours.
 SECONDS pass before each run, the baseline's too, so that it meets less of the heat of the one before.
+How the rates repeat and have moved is shown once FOLDER holds three of our runs.
 """
 
 import argparse
@@ -107,6 +108,8 @@ if __name__ == "__main__":
     parser.add_argument("--baseline-runs", type=int, default=1)
     parser.add_argument("--rest", type=float, default=0)
     arguments = parser.parse_args()
+    if arguments.baseline_runs > arguments.runs:
+        parser.error("--baseline-runs may not exceed --runs, since each comes before one of ours")
     with tempfile.TemporaryDirectory() as temporary:
         for preset in arguments.presets:
             folder = Path(arguments.folder or temporary, preset).absolute()
