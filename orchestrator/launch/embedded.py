@@ -70,7 +70,7 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the current folder first on its workers' path, where a user's tasks.py would hide our package.
-            with _environment(changes), contextlib.chdir(home), _naming_a_long_path(home):
+            with _environment(changes), contextlib.chdir(home), _naming_a_bad_path(home):
                 _start(home, meanwhile)
             yield original
         finally:
@@ -78,7 +78,9 @@ def embedded_ray(meanwhile: Callable[[], object] = lambda: None) -> Iterator[Map
 
 
 @contextlib.contextmanager
-def _naming_a_long_path(home: str) -> Iterator[None]:
+def _naming_a_bad_path(home: str) -> Iterator[None]:
+    if not home.isascii():
+        raise UsageError(f"Ray cannot put its sockets in {Path(home).parent}: set RAY_TMPDIR to a path in ASCII")
     try:
         yield
     except OSError as error:

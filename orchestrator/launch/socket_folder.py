@@ -9,7 +9,12 @@ from collections.abc import Iterator
 from orchestrator.errors import UsageError
 
 FOLDER_PREFIX = "fleetmark-"
-_SWEEP = 'read line; rm -rf -- "$0"'  # once its standard input closes, as it does when we die
+# It begins once its standard input closes, as it does when we die. A worker of Ray that was just starting makes the
+# folder again, so it sweeps while a process has that path among its arguments.
+_SWEEP = """read line
+while rm -rf -- "$FOLDER"; printf %s "$FOLDER" | grep -qsFf - /proc/[0-9]*/cmdline; do sleep 1; done
+rm -rf -- "$FOLDER"
+"""
 
 
 @contextlib.contextmanager
@@ -23,7 +28,8 @@ def socket_folder() -> Iterator[str]:
             f"cannot make a folder in {parent} ({error.strerror}): set RAY_TMPDIR to a folder that you may write to"
         ) from error
     with folder as path:
-        sweeper = subprocess.Popen(["sh", "-c", _SWEEP, path], stdin=subprocess.PIPE, start_new_session=True)
+        environment = os.environ | {"FOLDER": path}
+        sweeper = subprocess.Popen(["sh", "-c", _SWEEP], stdin=subprocess.PIPE, env=environment, start_new_session=True)
         try:
             yield path
         finally:

@@ -1,10 +1,13 @@
 """`run` on one machine, as a subprocess with a real embedded Ray."""
 
 import json
+import os
 import re
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -112,6 +115,19 @@ def test_a_killed_run_leaves_nothing_behind(cli, sockets):
     assert eventually(lambda: cli.living_processes() == []) and list(sockets.iterdir()) == []
 
 
+def test_a_folder_that_a_late_worker_makes_again_is_removed_too(sockets):
+    program = """
+import os, subprocess
+from orchestrator.launch.socket_folder import socket_folder
+with socket_folder() as path:
+    subprocess.Popen(["sh", "-c", 'while [ -d "$0" ]; do sleep 0.1; done; mkdir "$0" && echo made', path])
+    os._exit(1)
+"""
+    environment = os.environ | {"RAY_TMPDIR": str(sockets)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=30)
+    assert done.stdout == "made\n" and list(sockets.iterdir()) == []
+
+
 def test_a_ray_tmpdir_that_is_not_there_is_named(cli):
     cli.env["RAY_TMPDIR"] = "nowhere"
     (device,) = cli.json("run", *scripted("ok"), status=3)["devices"]
@@ -119,11 +135,12 @@ def test_a_ray_tmpdir_that_is_not_there_is_named(cli):
     assert cause in device["findings"][0]["message"]
 
 
-def test_a_ray_tmpdir_that_is_too_long_is_named(cli):
-    (folder := cli.folder / ("x" * 100)).mkdir()
+@pytest.mark.parametrize(("name", "cause"), [("x" * 100, " is too long for Ray's sockets"), ("é", "")])
+def test_a_ray_tmpdir_that_ray_cannot_use_is_named(cli, name, cause):
+    (folder := cli.folder / name).mkdir()
     cli.env["RAY_TMPDIR"] = str(folder)
     (device,) = cli.json("run", *scripted("ok"), status=3)["devices"]
-    assert f"{folder} is too long for Ray's sockets: set RAY_TMPDIR" in device["findings"][0]["message"]
+    assert f"{folder}{cause}: set RAY_TMPDIR" in device["findings"][0]["message"]
     assert list(folder.iterdir()) == []
 
 
