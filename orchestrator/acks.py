@@ -23,6 +23,7 @@ def known(device: DeviceVerdict, finding: Finding, since_run: str) -> Known:
         families=sorted({finding.family, *(family for family, _ in finding.raised_by)}),
         since_run=since_run,
         signs=dict(sorted(finding.signs)),
+        sign_runs=getattr(finding, "sign_runs", {}),
     )
 
 
@@ -31,19 +32,18 @@ def _covers(before: Known, now: Known) -> bool:
     is_whole = before.kind == "slow" and len(before.families) > 1
     return (
         (now.kind, now.part) == (before.kind, before.part)
-        and now.cause in (before.cause, "unknown")
+        and (_has_no_new_sign(before, now) if before.signs and now.signs else now.cause in (before.cause, "unknown"))
         and (is_whole or set(now.families) <= set(before.families))
         and VERDICTS.index(now.verdict) >= VERDICTS.index(before.verdict)
         and (now.shortfall or 0) <= (before.shortfall or 0) + WORSE_BY
-        and not _has_a_worse_sign(before, now)
         and now.since_run in ("", before.since_run)  # one that was cleared and has come back is new
     )
 
 
-def _has_a_worse_sign(before: Known, now: Known) -> bool:
-    """One cause names all that is wrong with a part. Where no signs were stored, there are none to compare."""
-    is_worse = (cause not in before.signs or now.signs[cause] > before.signs[cause] + WORSE_BY for cause in now.signs)
-    return bool(before.signs) and any(is_worse)
+def _has_no_new_sign(before: Known, now: Known) -> bool:
+    """A cause is only the name of the leading sign. It stays when another is added, and changes when that one goes."""
+    is_no_worse = all(name in before.signs and degree <= before.signs[name] for name, degree in now.signs.items())
+    return is_no_worse and now.sign_runs.items() <= before.sign_runs.items()
 
 
 def _told_as(finding: Finding) -> str:

@@ -1,15 +1,16 @@
 """What a family is given (a device) and what it hands back (cases and workloads)."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Kind = Literal["cuda", "rocm", "tpu", "cpu"]
 Unit = Literal["TFLOP/s", "GB/s", "tokens/s", "ops/s"]  # the last is for a latency, and is shown as the time of one
 Layout = Literal["parallel", "turns", "node", "ranks", "peers", "pair", "rail", "fleet"]
 Subject = Literal["device", "host", "link"]
-Signs = frozenset[tuple[str, float]]  # causes, each with the share that lacks, or 0 where it has no degree
+Signs = frozenset[tuple[str, float]]  # names, each with a degree that has no noise, such as lanes lost or a count
 Bound = Literal["device", "pcie", "fabric", "host"]
 Expectation = Literal["matmul", "bandwidth", "pcie", "nvlink"]
 Chart = Literal["sweep", "ladder", "speedup", "mfu"]
@@ -60,10 +61,15 @@ class Fault:
                 raise ValueError(f"{name} is text, not {text!r:.60}")
         if self.short_by is not None and not (isinstance(self.short_by, int | float) and 0 <= self.short_by <= 1):
             raise ValueError(f"short_by is a share from 0 to 1, not {self.short_by!r:.60}")
-        try:
-            object.__setattr__(self, "signs", frozenset((str(cause), float(share)) for cause, share in self.signs))
-        except (TypeError, ValueError):
-            raise ValueError(f"signs are pairs of a cause and a share, not {self.signs!r:.60}") from None
+        object.__setattr__(self, "signs", as_signs(self.signs))
+
+
+def as_signs(pairs: Iterable[tuple[Any, Any]]) -> Signs:
+    with suppress(TypeError, ValueError):
+        signs = frozenset((str(name), float(degree)) for name, degree in pairs)
+        if all(math.isfinite(degree) for _, degree in signs):
+            return signs
+    raise ValueError(f"signs are pairs of a name and a finite number, not {pairs!r:.60}")
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,7 @@ class Bar:
             return None
         verdict: Literal["fail", "warn"] = "fail" if rate < self.fail_below else "warn"
         message = f"its {self.what} is slow; {self.cure}. Evidence: at best {rate:,.1f} {self.unit}, {self.reference}"
-        cause = f"slow-{self.what.replace(' ', '-')}"
-        return Fault(message, verdict, cause=cause, signs=frozenset({(cause, 1 - rate / self.due)}))
+        return Fault(message, verdict, cause=f"slow-{self.what.replace(' ', '-')}", short_by=1 - rate / self.due)
 
 
 def of_memory(device: Device, thresholds: Thresholds) -> Bar | None:

@@ -9,6 +9,7 @@ import pandas as pd
 from orchestrator.acceptance.stock import Remark
 from orchestrator.audit.findings import Cause, Readings, Symptom
 from orchestrator.audit.incidents import STOPS
+from orchestrator.health.rule import drasticness
 from orchestrator.results.check_rows import is_stated
 from orchestrator.results.frames import grouped, records
 from orchestrator.results.runs import parse_pairs
@@ -16,7 +17,7 @@ from orchestrator.results.schema import INVENTORY_FAMILY
 from orchestrator.results.subjects import with_subjects
 from orchestrator.results.texts import plain
 from orchestrator.words import part_name, some_of
-from tasks.spec import Signs
+from tasks.spec import Signs, as_signs
 
 
 def stated_symptoms(rows: pd.DataFrame, short_hosts: Collection[str]) -> Iterator[Symptom]:
@@ -27,17 +28,18 @@ def stated_symptoms(rows: pd.DataFrame, short_hosts: Collection[str]) -> Iterato
     stated = plain(with_subjects(stated)).fillna(blanks) if len(stated) else stated
     for same in grouped(records(stated), lambda row: (*map(row.get, keys), row["cause"] or row["message"])).values():
         row, (message, *more) = same[0], dict.fromkeys(row["message"] for row in same)
-        message += f". Also: {some_of(more, 2)}" * bool(more)
+        message = f"{message.rstrip('.')}. Also: {some_of(more, 2)}" if more else message
         kind = row["status"] if row["status"] in STOPS else "check"
         cases = frozenset((row["family"], row["case_name"]) for row in same)
         verdict = "warn" if row["status"] == "ok" else "fail"
         signs = frozenset().union(*(_signs(row["signs"]) for row in same))
-        yield replace(_symptom(row | {"message": message}, kind, verdict), cases=cases, signs=signs)
+        action = max((row["action"] for row in same), key=drasticness)
+        yield replace(_symptom(row | {"message": message, "action": action}, kind, verdict), cases=cases, signs=signs)
 
 
 def _signs(stored: object) -> Signs:
     with contextlib.suppress(ValueError):  # another tool's column of that name
-        return frozenset((cause, float(share)) for cause, share in parse_pairs(stored).items())
+        return as_signs(parse_pairs(stored).items())
     return frozenset()
 
 

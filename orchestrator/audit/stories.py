@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from orchestrator.audit.findings import VERDICTS, DeviceKey, Finding, Symptom, worst_of
 from orchestrator.groups import grouped
+from orchestrator.health.rule import drasticness
 from orchestrator.words import count, parts_named
 
 LEAST_HOSTS = 3  # that share a finding of the fleet
@@ -70,9 +72,19 @@ def _by_subject(symptoms: Sequence[Symptom]) -> list[Symptom]:
             cases = frozenset().union(*(s.cases or [(s.row["family"], s.row["case_name"])] for s in shown_by))
             more = f" (and {count(len(cases) - 1, 'more case')})" * (len(cases) > 1 and bool(lead.evidence))
             evidence = "; ".join(filter(None, [lead.evidence + more, *(other[0].evidence for other in kinds[1:])]))
-            signs = frozenset().union(*(s.signs for s in story if s.verdict == lead.verdict))
-            joined.append(replace(lead, cases=cases, evidence=evidence, signs=signs))
+            joined.append(reduce(_with_signs_of, story, replace(lead, cases=cases, evidence=evidence)))
     return sorted(joined, key=_worst_first)
+
+
+def _with_signs_of(lead: Symptom, other: Symptom) -> Symptom:
+    """Two checks may find different things under one cause. Both are told, and the more drastic cure is asked."""
+    if other.verdict != lead.verdict or other.signs <= lead.signs:
+        return lead
+    why, more = lead.cause, other.cause
+    if more != why:
+        evidence = f"{why.evidence.rstrip('.')}. Also: {more.what}. Evidence: {more.evidence}"
+        why = why._replace(action=max(why.action, more.action, key=drasticness), evidence=evidence)
+    return replace(lead, cause=why, signs=lead.signs | other.signs)
 
 
 def _worst_first(s: Symptom) -> tuple[object, ...]:

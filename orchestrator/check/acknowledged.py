@@ -53,14 +53,15 @@ def _acknowledge(dataset: Dataset, audit: Audit, examined: Examination) -> Audit
     notes = {key: _after(note, examined) for key, note in earlier.items()}
     notes = {key: note for key, note in notes.items() if acks or not note.cleared_at}
     for device, finding in shown:
-        key, cases = _key(device, finding), sorted(map(list, finding.raised_by))
-        notes[key] = _Note(device.device_id, cases, earlier[key].cleared_at if key in earlier else 0)
+        cases = sorted(map(list, finding.raised_by))
+        for key in _keys(device, finding):
+            notes[key] = _Note(device.device_id, cases, earlier[key].cleared_at if key in earlier else 0)
     if notes != earlier:
         with contextlib.suppress(UsageError):  # storing the rows has said so
             dataset.write(path, json.dumps({key: vars(note) for key, note in notes.items()}).encode())
 
     def applied(device: DeviceVerdict, finding: Finding) -> Iterator["Known"]:
-        since = notes[_key(device, finding)].cleared_at
+        since = max(notes[key].cleared_at for key in _keys(device, finding))
         return _as_checked([ack for ack in acks if ack.at.timestamp() > since], device, finding, examined)
 
     covered = [known for device, finding in shown for known in applied(device, finding)]
@@ -85,7 +86,7 @@ def _as_checked(
         if before.device_id not in answering:
             is_its |= (before.device_id, before.part) == (f"{now.host}:host", now.part)  # it has no accelerator
             is_its |= now.device_id in lost and before.part == (now.part or lost[now.device_id])
-        if is_its and (before.cause or before.kind) == (now.cause or now.kind):
+        if is_its and ((before.cause or before.kind) == (now.cause or now.kind) or (before.signs and now.signs)):
             yield now.model_copy(update=before.model_dump(include={"verdict", "shortfall", "signs"}))
 
 
@@ -99,8 +100,10 @@ def _cards_gone(acks: Sequence["Ack"], host: str, answering: set[str]) -> list["
     return [*named.values(), *nameless]
 
 
-def _key(device: DeviceVerdict, finding: Finding) -> str:
-    return f"{device.device_id} {finding.cause or finding.kind} {finding.part if finding.of_host else ''}"
+def _keys(device: DeviceVerdict, finding: Finding) -> list[str]:
+    """Each sign is cleared by itself."""
+    names = [name for name, _ in finding.signs] or [finding.cause or finding.kind]
+    return [f"{device.device_id} {name} {finding.part if finding.of_host else ''}" for name in names]
 
 
 def _after(note: _Note, examined: Examination) -> _Note:

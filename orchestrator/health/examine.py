@@ -138,6 +138,8 @@ def _with_one_cause_a_part(results: list[Checked]) -> list[Checked]:
     logged = {f.part: f.cause for r in results if r.name == "kernel-log" for f in r.faults if f.verdict == "fail"}
 
     def joined(fault: Fault) -> Fault:
-        return replace(fault, cause=logged.get(fault.part, fault.cause)) if fault.verdict == "fail" else fault
+        if fault.verdict != "fail" or fault.part not in logged:
+            return fault
+        return replace(fault, cause=logged[fault.part], signs=fault.signs or frozenset({(str(fault.cause), 0)}))
 
     return [replace(r, faults=tuple(map(joined, r.faults))) if r.name in ("gpu", "ports") else r for r in results]

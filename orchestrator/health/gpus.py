@@ -52,7 +52,8 @@ def _own_signs(gpu: GpuFacts) -> Iterator[Sign]:
         yield _LOST, gpu.trouble
     for field, least, rule in _LIMITS:
         if (value := getattr(gpu, field)) is not None and value >= least:
-            yield rule, field.replace("_", " ") + ("" if value is True else f": {value:,}")
+            degree = value if rule.verdict == "fail" else 0  # what only warns grows in ordinary use
+            yield rule.at(degree), field.replace("_", " ") + ("" if value is True else f": {value:,}")
             if field == "volatile_uncorrected" and gpu.aggregate_uncorrected:
                 yield rule, f"in its life: {gpu.aggregate_uncorrected:,}"
     if gpu.recovery_action:
@@ -76,7 +77,7 @@ def _link_signs(gpu: GpuFacts, facts: HostFacts) -> Iterator[Sign]:
     if is_linked and (up := sum(gpu.links)) < due:
         down = ", ".join(str(link) for link, is_up in enumerate(gpu.links) if not is_up)
         rule = Rule(f"{name.lower()}-down", "fail", "reset-gpu", f"not all of its {name} links are up")
-        yield rule.at(up, due), f"{up} of {due} are up" + f" (down: {down})" * bool(down and up)
+        yield rule.at(due - up), f"{up} of {due} are up" + f" (down: {down})" * bool(down and up)
     if is_linked and (state := _FABRIC_STATES.get(gpu.fabric_state or 0)):
         if state != "completed":
             yield _NO_FABRIC, f"its registration is {state}"

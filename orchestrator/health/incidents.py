@@ -98,8 +98,7 @@ def _incident(
 ) -> Incident:
     if not own:  # its own events follow another part's in turn
         own, followers = followers, []
-    own = sorted(own, key=lambda pair: (pair[1].verdict != "fail", pair[1].cause in ECHOES, -drasticness(pair[1])))
-    (first, lead), *others = own
+    (first, lead), *others = sorted(own, key=lambda pair: _leads_first(pair[1]))
     aside = replace(lead, verdict="warn", action="none")  # adds evidence, and nothing else
     signs = [(lead, f'"{first.line[:200]}"' + f" ({first.count:,} times)" * (first.count > 1))]
     signs += [(rule, _title(event)) for event, rule in others]
@@ -107,6 +106,10 @@ def _incident(
     signs += [(aside, f"then {_title(event)} on {facts.name_at(_part(event))}") for event, _ in followers]
     (fault,) = as_one(signs, facts.name_at(part))
     return Incident(fault, first.part)
+
+
+def _leads_first(rule: Rule) -> tuple[bool, bool, int]:
+    return rule.verdict != "fail", rule.cause in ECHOES, -drasticness(rule.action)
 
 
 def _part(event: Event) -> str:

@@ -44,13 +44,14 @@ def _link_signs(
 ) -> Iterator[Sign]:
     lanes = min(filter(None, (lower.max_width, upper.max_width, width)), default=0)
     if lower.width and lower.max_width and lower.width < lanes:
-        yield _NARROW.at(lower.width, lanes), f"{lower.address} runs at x{lower.width} of x{lanes}"
+        yield _NARROW.at(lanes - lower.width, lower.address), f"{lower.address} runs at x{lower.width} of x{lanes}"
     # An idle GPU slows its own link, and an AMD card that of the bridge which is part of it.
     may_rest = path.is_gpu and (lower is path.card or lower.vendor == path.card.vendor == AMD)
     declared = next((speed for speed, number in GENERATIONS.items() if number == generation), None)
     speed = min(filter(None, (lower.max_gt_per_s, upper.max_gt_per_s, declared)), default=0)
     if not may_rest and upper is not lower and lower.gt_per_s and lower.max_gt_per_s and lower.gt_per_s < speed:
-        yield _SLOW.at(lower.gt_per_s, speed), f"{lower.address} runs at {lower.gt_per_s:g} GT/s of {speed:g}"
+        evidence = f"{lower.address} runs at {lower.gt_per_s:g} GT/s of {speed:g}"
+        yield _SLOW.at(speed - lower.gt_per_s, lower.address), evidence
 
 
 def why_acs_is_unjudged(facts: HostFacts) -> str | None:

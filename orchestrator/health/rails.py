@@ -83,7 +83,7 @@ def _rate_signs(port: Port, kin: list[Port], declared: float | None) -> Iterator
     usual = max(rates, key=lambda rate: (rates[rate], rate))
     if 0 < port.gbit_per_s < min(usual, declared or usual) and rates[usual] > 1:
         evidence = f"{port.gbit_per_s:g} Gb/s, where {rates[usual]} ports like it have {usual:g}"
-        yield _SLOW.at(port.gbit_per_s, usual), evidence
+        yield _SLOW.at(usual - port.gbit_per_s), evidence
 
 
 def _ceiling_signs(port: Port) -> Iterator[Sign]:

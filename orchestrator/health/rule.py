@@ -25,10 +25,11 @@ class Rule:
     action: Action
     what: str
     cure: str | None = None  # where the action's own words say too little
-    lacks: float = 0  # the share, where the fault has a degree
+    degree: float = 0  # how much is lost, where that can be counted
+    place: str = ""  # where a part can have this fault in several
 
-    def at(self, found: float, due: float) -> "Rule":
-        return replace(self, lacks=1 - found / due)
+    def at(self, degree: float, place: str = "") -> "Rule":
+        return replace(self, degree=degree, place=place)
 
     def fault(self, evidence: str, part: str | None = None, short_by: float | None = None) -> Fault:
         message = f"{self.what}; {self.cure or CURES[self.action]}. Evidence: {evidence.rstrip('.')}."
@@ -45,12 +46,13 @@ def as_one(signs: Sequence[Sign], part: str | None = None) -> list[Fault]:
     ordered = sorted(signs, key=lambda sign: sign[0].verdict != "fail")
     lead = ordered[0][0]
     worst = [rule for rule, _ in signs if rule.verdict == lead.verdict]
-    cure = max(worst, key=drasticness)
+    cure = max(worst, key=lambda rule: drasticness(rule.action))
     evidence = list(dict.fromkeys(evidence.rstrip(".") for _, evidence in ordered))
     more = [f"and {len(evidence) - 6:,} more"] * (len(evidence) > 6)
     fault = replace(lead, action=cure.action, cure=cure.cure).fault("; ".join(evidence[:6] + more), part)
-    return [replace(fault, signs=frozenset((rule.cause, rule.lacks) for rule in worst))]
+    return [replace(fault, signs=frozenset((f"{rule.cause} {rule.place}".strip(), rule.degree) for rule in worst))]
 
 
-def drasticness(rule: Rule) -> int:
-    return list(CURES).index(rule.action)
+def drasticness(action: str) -> int:
+    """An action of another tool's own is the mildest."""
+    return next((rank for rank, known in enumerate(CURES) if known == action), 0)

@@ -34,7 +34,8 @@ class Known(BaseModel):
     shortfall: float | None
     families: list[str]
     since_run: str
-    signs: dict[str, float] = {}  # the share that lacked, by cause
+    signs: dict[str, float] = {}  # the degree of each
+    sign_runs: dict[str, str] = {}  # since which each had stood
 
 
 class Ack(Decision):

@@ -133,7 +133,7 @@ class Checked:
 
 def _fault_columns(fault: Fault) -> dict[str, Any]:
     own = {name: getattr(fault, name) for name in ("part", "action", "cause", "short_by")}
-    signs = json.dumps(dict(sorted(fault.signs))) if fault.signs else None  # of each cause, the worst
+    signs = json.dumps(dict(sorted(fault.signs))) if fault.signs else None  # of each name, the worst
     return {"severity": fault.verdict, **own, "signs": signs}
 
 

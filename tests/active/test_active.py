@@ -111,7 +111,7 @@ def test_a_rate_is_held_to_its_model_or_to_a_floor(bar, subject, verdicts):
 
 def test_a_slow_rate_says_how_much_of_it_lacks():
     bar = rates.of_link(Load(pcie_generation=5, pcie_width=16), Thresholds())
-    assert dict(bar.judge(6.3).signs) == {"slow-host-link": pytest.approx(0.9, abs=0.005)}
+    assert bar.judge(6.3).short_by == pytest.approx(0.9, abs=0.005)
 
 
 def test_an_unknown_model_is_held_to_nothing():

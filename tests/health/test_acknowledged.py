@@ -77,9 +77,20 @@ def slow_bridge(cli, tree, step):
     tree.function(nic, NIC, link=(16 >> step, 16))
 
 
+def narrow_and_then_its_switch(cli, tree, step):
+    _, nic = tree.switch(5)
+    tree.port("mlx5_0", address=nic[-1])
+    tree.function(nic, NIC, link=(32, 8))
+    tree.function(nic[:2], link=(32, 16 >> step))
+
+
+def more_lost_data(cli, tree, step):
+    with_gpus(cli, [CARDS[0] | {"ecc": [[4, 1 + step], [90, 2 + step]]}, *CARDS[1:]])
+
+
 def slow_port(cli, tree, step):
     tree.rails(4)
-    tree.port("mlx5_1", rate=200 >> step)
+    tree.port("mlx5_1", rate=20 >> step)
 
 
 def lost_nvlinks(cli, tree, step):
@@ -102,7 +113,7 @@ def xid_and_then_another(cli, tree, step):
 @pytest.mark.parametrize(
     "spoil",
     [
-        *(narrow, slow_bridge, slow_port, lost_nvlinks),
+        *(narrow, slow_bridge, narrow_and_then_its_switch, slow_port, lost_nvlinks, more_lost_data),
         *(bad_memory_and_then_a_lost_nvlink, xid_and_then_bad_memory, xid_and_then_another),
     ],
 )
@@ -114,5 +125,26 @@ def test_a_part_that_gets_worse_under_the_same_cause_counts_again(cli, tree, pro
     spoil(cli, tree, 1)
     prolog(status=1)
     assert cli("status", "--drain", status=1).stdout.split() == ["node-1"]
-    spoil(cli, tree, 0)
-    prolog()
+
+
+def test_the_repair_of_one_fault_leaves_the_other_covered_until_it_comes_back(cli, tree, prolog):
+    lost_nvlinks(cli, tree, 0)
+    tree.write("dev/kmsg", XID.format(0, 119))
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "parts are ordered")
+    for log, status in (("", 0), (XID.format(0, 119), 1)):
+        tree.write("dev/kmsg", log)
+        prolog(status=status)
+        cli("status", "--drain", status=status)
+
+
+def test_what_ends_an_acknowledgement_is_told_with_its_cure(cli, tree, prolog):
+    tree.write("dev/kmsg", XID.format(0, 119))
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "it will be reset tonight")
+    with_gpus(cli, [CARDS[0] | {"error": ["GPU is lost", 15]}, *CARDS[1:]])
+    checked = cli.json("check", "--root", tree.root, "--results", "results", status=1)
+    for told in (checked, cli.json("audit", status=1)):
+        (finding,) = told["devices"][0]["findings"]
+        assert finding["action"] == "reboot" and ".." not in finding["message"]
+        assert "(Xid 119); stop its jobs" in finding["message"] and "driver; reboot the host" in finding["message"]

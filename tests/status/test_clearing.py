@@ -185,18 +185,22 @@ def test_an_acknowledged_shortfall_covers_no_greater_one(fleet):
 @pytest.mark.parametrize(
     ("acknowledged", "later", "troubles"),
     [
-        ('{"pcie-narrow": 0.5}', '{"pcie-narrow": 0.52}', {}),
-        ('{"pcie-narrow": 0.5}', '{"pcie-narrow": 0.75}', {"gpu001": "fail"}),
-        ('{"pcie-narrow": 0.5, "pcie-slow": 0.5}', '{"pcie-narrow": 0.25}', {}),
-        (None, '{"pcie-narrow": 0.5}', {}),
-        ("colour=red", "colour=blue", {}),
+        ('{"narrow": 8}', ['{"narrow": 8}'], {}),
+        ('{"slow": 380}', ['{"slow": 390}'], {"gpu001": "fail"}),
+        ('{"narrow": 8, "slow": 16}', ['{"narrow": 4}'], {}),
+        ('{"narrow": 8, "slow": 16}', ['{"slow": 16}', '{"narrow": 8, "slow": 16}'], {"gpu001": "fail"}),
+        ('{"narrow": 8}', ['{"narrow": 8, "slow": 16}', '{"narrow": 8}'], {}),
+        (None, ['{"narrow": 8}'], {}),
+        ("colour=red", ["colour=blue"], {}),
+        ('{"narrow": NaN}', ["narrow=inf"], {}),
     ],
 )
-def test_an_acknowledgement_holds_unless_a_stored_sign_is_worse(fleet, acknowledged, later, troubles):
+def test_an_acknowledgement_holds_unless_a_stored_sign_is_new_or_worse(fleet, acknowledged, later, troubles):
     narrow = {"status": "wrong", "case_name": "pcie", "cause": "pcie-narrow", "message": "a PCIe link has lost lanes"}
     fleet.check(["gpu001"], signs=acknowledged, **narrow)
     fleet.ack("gpu001")
-    fleet.check(["gpu001"], signs=later, **narrow)
+    for signs in later:
+        fleet.check(["gpu001"], signs=signs, **narrow)
     assert fleet.troubles() == troubles
 
 
