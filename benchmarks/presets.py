@@ -108,7 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("--baseline-runs", type=int, default=1)
     parser.add_argument("--rest", type=float, default=0)
     arguments = parser.parse_args()
-    if arguments.baseline_runs > arguments.runs:
+    if arguments.baseline and arguments.baseline_runs > arguments.runs:
         parser.error("--baseline-runs may not exceed --runs, since each comes before one of ours")
     with tempfile.TemporaryDirectory() as temporary:
         for preset in arguments.presets:
