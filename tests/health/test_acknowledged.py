@@ -125,6 +125,8 @@ def test_a_part_that_gets_worse_under_the_same_cause_counts_again(cli, tree, pro
     spoil(cli, tree, 1)
     prolog(status=1)
     assert cli("status", "--drain", status=1).stdout.split() == ["node-1"]
+    spoil(cli, tree, 0)
+    prolog()
 
 
 def test_the_repair_of_one_fault_leaves_the_other_covered_until_it_comes_back(cli, tree, prolog):
