@@ -14,14 +14,15 @@ A = TypeVar("A", bound=Audit)
 F = TypeVar("F", bound=Finding)
 
 
-def known(device: DeviceVerdict, finding: Finding, since_run: str) -> Known:
+def known(device: DeviceVerdict, finding: Finding) -> Known:
+    """Only the findings of `status` say since when they have stood."""
     return Known(
         **{name: getattr(finding, name) for name in ("kind", "cause", "verdict", "shortfall")},
         host=device.host,
         device_id=device.device_id,
         part=finding.part if finding.of_host else None,
         families=sorted({finding.family, *(family for family, _ in finding.raised_by)}),
-        since_run=since_run,
+        since_run=getattr(finding, "since_run", ""),
         signs=dict(sorted(finding.signs)),
         sign_runs=getattr(finding, "sign_runs", {}),
     )
@@ -61,7 +62,7 @@ def with_acks(audit: A, acks: Sequence[Ack]) -> A:
     def judged(device: DeviceVerdict) -> DeviceVerdict:
         if not (befores := acknowledged.get((device.host, device.device_id))):
             return device
-        nows = (known(device, finding, getattr(finding, "since_run", "")) for finding in device.findings)
+        nows = (known(device, finding) for finding in device.findings)
         marks = (any(_covers(before, now) for before in befores) for now in nows)
         findings = [replace(finding, acknowledged=mark) for finding, mark in zip(device.findings, marks, strict=True)]
         findings.sort(key=lambda finding: finding.acknowledged)

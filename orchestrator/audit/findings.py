@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.results.check_rows import Skipped
@@ -77,8 +77,14 @@ class Finding:
     signs: Signs = field(default=frozenset(), repr=False)  # of the faults that it joins
 
     def as_json(self) -> dict[str, Any]:
-        left_out = ("raised_by", "story", "of_host", "signs")
-        return {name: value for name, value in vars(self).items() if name not in left_out}
+        """Without the fields that its repr leaves out."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def on_device(self, s: Symptom) -> "Finding":
+        """Each of its devices keeps its own verdict, so that none is blamed for another."""
+        return replace(
+            self, verdict=s.verdict, shortfall=s.shortfall, raised_by=s.cases, of_host=bool(s.part), signs=s.signs
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

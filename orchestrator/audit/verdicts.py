@@ -138,9 +138,8 @@ def judge(run_id: str, evidence: Evidence, scope: Scope | None = None) -> Audit:
             fleet.append(FleetFinding(**vars(finding), hosts=sorted({s.host for s in group})))
         elif finding.scope == "host":
             of_hosts[group[0].host].append(finding)
-        for s in group:  # each keeps its own verdict, so that none is blamed for another
-            its = replace(finding, verdict=s.verdict, shortfall=s.shortfall, cases=len(s.cases), raised_by=s.cases)
-            described[s.device].findings.append(replace(its, story=s.story, of_host=bool(s.part), signs=s.signs))
+        for s in group:
+            described[s.device].findings.append(replace(finding.on_device(s), cases=len(s.cases), story=s.story))
     judged = sorted(map(_with_verdict, described.values()), key=_worst_first)
     hosts = [HostVerdict(h, own[0].verdict, of_hosts[h]) for h, own in grouped(judged, lambda d: d.host).items()]
     notes = [*_notes(evidence.graded), *presence.absent_hosts(present, seen, scope)]

@@ -74,7 +74,7 @@ def _as_checked(
     """What was acknowledged of this finding. The audit knows a lost card by the id that it had, and a check cannot."""
     from orchestrator.acks import known
 
-    now = known(device, finding, "")
+    now = known(device, finding)
     answering = {found.device.device_id for found in examined.devices if found.is_identified}
     lost = {found.device.device_id: name_of(found) for found in examined.devices if not found.is_identified}
     if now.cause == "missing":  # the audit gives each such card a place of its own, where a check can only count them

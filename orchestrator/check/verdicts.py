@@ -40,8 +40,7 @@ def judge(examined: Examination, run_id: str) -> Audit:
     for finding, group in tell(with_incidents(list(_symptoms(examined, parts))), parts, models):
         of_host += [finding] * (finding.scope == "host")
         for symptom in group:
-            its = replace(finding, verdict=symptom.verdict, shortfall=symptom.shortfall, raised_by=symptom.cases)
-            devices[symptom.device].findings.append(replace(its, of_host=bool(symptom.part), signs=symptom.signs))
+            devices[symptom.device].findings.append(finding.on_device(symptom))
     judged = sorted(map(_with_verdict, devices.values()), key=lambda device: VERDICTS.index(device.verdict))
     reasons = {
         (result.family, result.case_name, outcome.message or "")

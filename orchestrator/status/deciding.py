@@ -34,7 +34,7 @@ def acknowledge(
     if not devices:
         raise UsageError(f"{target!r} is no host or device of {dataset.location}: `status --format csv` lists them")
     present: list[tuple[Any, Any]] = [(device, finding) for device in devices for finding in device.findings]
-    chosen = [known(d, f, f.since_run) for d, f in present if not kind or kind.lower() in (f.kind, f.cause)]
+    chosen = [known(d, f) for d, f in present if not kind or kind.lower() in (f.kind, f.cause)]
     if not chosen:
         kinds = f", only {some_of(sorted({finding.kind for _, finding in present}))}" if present else ""
         raise UsageError(f"{target} has no finding{f' of the kind {kind!r}' if kind else ''} to acknowledge{kinds}")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
 
 from orchestrator.acceptance.rails import Rails, rails_down
 from orchestrator.acceptance.stock import Remark
@@ -29,9 +28,6 @@ class Standing(Finding):
     seen_at: datetime
     run_id: str  # the latest that raised it
     sign_runs: dict[str, str] = field(default_factory=dict, repr=False, hash=False)  # since which each sign has stood
-
-    def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in super().as_json().items() if name != "sign_runs"}
 
 
 @dataclass(frozen=True)
@@ -231,8 +227,16 @@ def _after(
         ]
         since, since_run = min(((f.since, f.since_run) for f in earlier), default=(record.at, record.run_id))
         began = {name: run for f in earlier for name, run in f.sign_runs.items()}
-        told = Standing(**vars(finding), since=since, since_run=since_run, seen_at=record.at, run_id=record.run_id)
-        standing.append(replace(told, sign_runs={name: began.get(name, record.run_id) for name, _ in finding.signs}))
+        standing.append(
+            Standing(
+                **vars(finding),
+                since=since,
+                since_run=since_run,
+                seen_at=record.at,
+                run_id=record.run_id,
+                sign_runs={name: began.get(name, record.run_id) for name, _ in finding.signs},
+            )
+        )
     for finding in old:
         is_untested = finding.verdict == "untested"
         failures = [f for f in new if f.verdict == "fail" and (is_untested or _is_like(f, finding))]
