@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from orchestrator.audit.findings import Audit, DeviceVerdict, Finding
+from orchestrator.audit.findings import Audit, CaseKey, DeviceVerdict, Finding
 from orchestrator.check.examination import Examination
 from orchestrator.deadline import within
 from orchestrator.errors import UsageError
@@ -53,8 +53,8 @@ def _acknowledge(dataset: Dataset, audit: Audit, examined: Examination) -> Audit
     notes = {key: _after(note, examined) for key, note in earlier.items()}
     notes = {key: note for key, note in notes.items() if acks or not note.cleared_at}
     for device, finding in shown:
-        cases = sorted(map(list, finding.raised_by))
-        for key in _keys(device, finding):
+        for key, name in _keys(device, finding).items():
+            cases = sorted(map(list, _showing(name, finding, examined) or finding.raised_by))
             notes[key] = _Note(device.device_id, cases, earlier[key].cleared_at if key in earlier else 0)
     if notes != earlier:
         with contextlib.suppress(UsageError):  # storing the rows has said so
@@ -100,10 +100,16 @@ def _cards_gone(acks: Sequence["Ack"], host: str, answering: set[str]) -> list["
     return [*named.values(), *nameless]
 
 
-def _keys(device: DeviceVerdict, finding: Finding) -> list[str]:
-    """Each sign is cleared by itself."""
+def _keys(device: DeviceVerdict, finding: Finding) -> dict[str, str]:
+    """Each sign is cleared by itself. Gives its name too."""
     names = [name for name, _ in finding.signs] or [finding.cause or finding.kind]
-    return [f"{device.device_id} {name} {finding.part if finding.of_host else ''}" for name in names]
+    return {f"{device.device_id} {name} {finding.part if finding.of_host else ''}": name for name in names}
+
+
+def _showing(sign: str, finding: Finding, examined: Examination) -> frozenset[CaseKey]:
+    """Those of the finding's cases that show this sign."""
+    faults = ((result, each.fault) for result in examined.results for each in result.outcomes if each.fault)
+    return finding.raised_by & {(r.family, r.case_name) for r, fault in faults if sign in dict(fault.signs)}
 
 
 def _after(note: _Note, examined: Examination) -> _Note:

@@ -11,7 +11,7 @@ from orchestrator.health.facts import Counters, HostFacts, name_of
 from orchestrator.health.growth import Growth, growth_between
 from orchestrator.health.incidents import incidents
 from orchestrator.health.reading import read_host
-from orchestrator.health.rule import Rule
+from orchestrator.health.rule import Rule, as_one
 from orchestrator.plan.names import HEALTH
 from orchestrator.results import outcome
 from tasks.spec import Fault
@@ -85,7 +85,8 @@ def judge_host(
 
 def _of_host(name: str, facts: HostFacts, faults: Iterable[Fault], skipped: str | None = None) -> Checked:
     if name in facts.hung:
-        return Checked(name, faults=(_HUNG.fault(f"{_SOURCES.get(name, name)} gave {facts.hung[name]}", "host"),))
+        evidence = f"{_SOURCES.get(name, name)} gave {facts.hung[name]}"
+        return Checked(name, faults=tuple(as_one([(_HUNG, evidence)], "host")))
     reason, found = facts.unread.get(name, skipped), tuple(faults)
     return Checked(name, skipped=reason) if skipped or (reason and not found) else Checked(name, faults=found)
 
@@ -138,8 +139,6 @@ def _with_one_cause_a_part(results: list[Checked]) -> list[Checked]:
     logged = {f.part: f.cause for r in results if r.name == "kernel-log" for f in r.faults if f.verdict == "fail"}
 
     def joined(fault: Fault) -> Fault:
-        if fault.verdict != "fail" or fault.part not in logged:
-            return fault
-        return replace(fault, cause=logged[fault.part], signs=fault.signs or frozenset({(str(fault.cause), 0)}))
+        return replace(fault, cause=logged[fault.part]) if fault.verdict == "fail" and fault.part in logged else fault
 
     return [replace(r, faults=tuple(map(joined, r.faults))) if r.name in ("gpu", "ports") else r for r in results]

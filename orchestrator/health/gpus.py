@@ -42,20 +42,25 @@ _NVLINKS = (
 def gpu_faults(gpu: GpuFacts, facts: HostFacts, growth: Growth) -> list[Fault]:
     for problem in (found.problem for found in facts.devices_on(gpu)):
         if problem and problem.action:  # discovery has judged it
-            return [Fault(f"{problem.message}.", action=problem.action, cause=problem.cause)]
-    signs = [*_own_signs(gpu), *_link_signs(gpu, facts), *growth.signs(gpu_key(gpu))]
+            sign = frozenset({(str(problem.cause), 0)})
+            return [Fault(f"{problem.message}.", action=problem.action, cause=problem.cause, signs=sign)]
+    signs = [*_own_signs(gpu, facts), *_link_signs(gpu, facts), *growth.signs(gpu_key(gpu))]
     return as_one(signs, None if facts.devices_on(gpu) else gpu.address)
 
 
-def _own_signs(gpu: GpuFacts) -> Iterator[Sign]:
+def _own_signs(gpu: GpuFacts, facts: HostFacts) -> Iterator[Sign]:
     if gpu.trouble:
         yield _LOST, gpu.trouble
     for field, least, rule in _LIMITS:
         if (value := getattr(gpu, field)) is not None and value >= least:
             degree = value if rule.verdict == "fail" else 0  # what only warns grows in ordinary use
-            yield rule.at(degree), field.replace("_", " ") + ("" if value is True else f": {value:,}")
-            if field == "volatile_uncorrected" and gpu.aggregate_uncorrected:
-                yield rule, f"in its life: {gpu.aggregate_uncorrected:,}"
+            evidence = field.replace("_", " ") + ("" if value is True else f": {value:,}")
+            if field != "volatile_uncorrected":
+                yield rule.at(degree), evidence
+                continue
+            yield rule.since_boot(degree, facts.machine.boot_id), evidence
+            if in_life := gpu.aggregate_uncorrected:  # a reset of the GPU leaves this count
+                yield rule.at(in_life), f"in its life: {in_life:,}"
     if gpu.recovery_action:
         action = RECOVERY_ACTIONS.get(gpu.recovery_action, "reset-gpu")
         rule = Rule("recovery-action", "fail", action, "its driver asks for a recovery")
@@ -75,9 +80,11 @@ def _link_signs(gpu: GpuFacts, facts: HostFacts) -> Iterator[Sign]:
     # A virtual machine with one or two of a board's GPUs may have been given no links at all.
     is_linked = len(facts.gpus) > 2 or any(any(other.links) for other in facts.gpus)
     if is_linked and (up := sum(gpu.links)) < due:
-        down = ", ".join(str(link) for link, is_up in enumerate(gpu.links) if not is_up)
+        down = [str(link) for link, is_up in enumerate(gpu.links) if not is_up]
         rule = Rule(f"{name.lower()}-down", "fail", "reset-gpu", f"not all of its {name} links are up")
-        yield rule.at(due - up), f"{up} of {due} are up" + f" (down: {down})" * bool(down and up)
+        evidence = f"{up} of {due} are up" + f" (down: {', '.join(down)})" * bool(down and up)
+        yield rule.at(due - up), evidence  # the driver may not list every link
+        yield from ((rule.at(0, f"link {link}"), evidence) for link in down)
     if is_linked and (state := _FABRIC_STATES.get(gpu.fabric_state or 0)):
         if state != "completed":
             yield _NO_FABRIC, f"its registration is {state}"

@@ -59,8 +59,9 @@ class Growth:
         for name, rise in self.by_part.get(part, {}).items():
             kind, _, link = name.partition("/")
             if (limit := LIMITS.get(kind)) and rise > limit.most * max(self.elapsed_s / limit.period_s, 1):
-                place = f" of link {link}" if link else where
-                yield limit.rule, f"{kind}{place} rose by {rise:,} in {self.elapsed_s:,.1f} s"
+                place = f"link {link}" if link else where
+                counter = f"{kind} of {place}" if place else kind
+                yield limit.rule.at(0, place), f"{counter} rose by {rise:,} in {self.elapsed_s:,.1f} s"
 
 
 def growth_between(before: Counters | None, now: Counters) -> Growth:

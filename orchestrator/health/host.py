@@ -23,7 +23,8 @@ _NOT_FOR_JOBS = ("/boot/", "/var/lib/kubelet/pods/", "/var/lib/kubelet/plugins/"
 def memory_faults(facts: HostFacts, growth: Growth) -> Iterator[Fault]:
     for controller, errors in facts.memory_errors.items():
         number = errors["memory_uncorrected"]
-        lost = [(_LOST_DATA.at(number), f"uncorrected errors since boot: {number:,}")] if number else []
+        rule = _LOST_DATA.since_boot(number, facts.machine.boot_id)
+        lost = [(rule, f"uncorrected errors since boot: {number:,}")] if number else []
         yield from as_one([*lost, *growth.signs(controller)], controller)
 
 

@@ -34,7 +34,7 @@ def pcie_faults(
             declared = (generation, width) if path.is_gpu or lower is not path.card else (None, None)
             signs[facts.card_below(lower.address)] += _link_signs(path, lower, upper or lower, *declared)
         for function in path.functions:  # errors may be counted at either end of a link
-            signs[facts.card_below(function.address)] += growth.signs(function.address, f" of {function.address}")
+            signs[facts.card_below(function.address)] += growth.signs(function.address, function.address)
     for address, own in signs.items():
         yield from ((address, fault) for fault in as_one(own, facts.name_at(address)))
 

@@ -31,6 +31,10 @@ class Rule:
     def at(self, degree: float, place: str = "") -> "Rule":
         return replace(self, degree=degree, place=place)
 
+    def since_boot(self, count: int, boot_id: str) -> "Rule":
+        """A count that begins again at each boot says nothing about another boot's."""
+        return self.at(count, f"boot {boot_id}")
+
     def fault(self, evidence: str, part: str | None = None, short_by: float | None = None) -> Fault:
         message = f"{self.what}; {self.cure or CURES[self.action]}. Evidence: {evidence.rstrip('.')}."
         return Fault(message, self.verdict, part, self.action, self.cause, short_by=short_by)

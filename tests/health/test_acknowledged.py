@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.health.test_check import CARDS, XID, check  # noqa: F401
-from tests.health.trees import GPU, NIC, with_gpus
+from tests.health.trees import BOOT_ID, GPU, NIC, with_gpus
 
 
 @pytest.fixture
@@ -97,6 +97,14 @@ def lost_nvlinks(cli, tree, step):
     with_gpus(cli, [CARDS[0] | {"nvlinks": [1] * (17 - step) + [0] * (1 + step)}, *CARDS[1:]])
 
 
+def another_nvlink(cli, tree, step):
+    with_gpus(cli, [CARDS[0] | {"nvlinks": [int(link != step) for link in range(18)]}, *CARDS[1:]])
+
+
+def lost_data_again_after_a_reset(cli, tree, step):
+    with_gpus(cli, [CARDS[0] | {"ecc": [[4, 3 - 2 * step], [90, 3 + step]]}, *CARDS[1:]])
+
+
 def bad_memory_and_then_a_lost_nvlink(cli, tree, step):
     with_gpus(cli, [CARDS[0] | {"ecc": [[4, 1], [90, 2]], "nvlinks": [1] * 17 + [1 - step]}, *CARDS[1:]])
 
@@ -115,6 +123,7 @@ def xid_and_then_another(cli, tree, step):
     [
         *(narrow, slow_bridge, narrow_and_then_its_switch, slow_port, lost_nvlinks, more_lost_data),
         *(bad_memory_and_then_a_lost_nvlink, xid_and_then_bad_memory, xid_and_then_another),
+        lost_data_again_after_a_reset,
     ],
 )
 def test_a_part_that_gets_worse_under_the_same_cause_counts_again(cli, tree, prolog, spoil):
@@ -127,6 +136,53 @@ def test_a_part_that_gets_worse_under_the_same_cause_counts_again(cli, tree, pro
     assert cli("status", "--drain", status=1).stdout.split() == ["node-1"]
     spoil(cli, tree, 0)
     prolog()
+
+
+def test_one_link_is_not_acknowledged_for_another(cli, tree, prolog):
+    another_nvlink(cli, tree, 0)
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "parts are ordered")
+    prolog()
+    another_nvlink(cli, tree, 1)
+    prolog(status=1)
+    cli("status", "--drain", status=1)
+
+
+def test_a_dimm_that_loses_data_in_another_boot_counts_again(cli, tree):
+    def check_after(errors, boot_id, status):
+        tree.write(BOOT_ID, boot_id)
+        tree.write("sys/devices/system/edac/mc/mc0/ce_count", 0)
+        tree.write("sys/devices/system/edac/mc/mc0/ue_count", errors)
+        cli("check", "--root", tree.root, "--results", "results", status=status)
+        cli("status", "--drain", status=status)
+
+    check_after(2, "first", status=1)
+    cli("ack", "node-1", "--reason", "parts are ordered")
+    check_after(2, "first", status=0)
+    check_after(1, "second", status=1)
+
+
+def test_a_lost_card_stays_covered_when_its_xid_leaves_the_log(cli, tree, prolog):
+    prolog()
+    with_gpus(cli, [CARDS[0] | {"lost": True}, *CARDS[1:]])
+    tree.write("dev/kmsg", XID.format(0, 79))
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "jobs keep off it")
+    tree.write("dev/kmsg", "")
+    prolog()
+    cli("status", "--drain")
+
+
+def test_a_skipped_source_does_not_keep_another_from_clearing_its_own_sign(cli, tree, prolog):
+    lost_nvlinks(cli, tree, 0)
+    tree.write("dev/kmsg", XID.format(0, 119))
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "parts are ordered")
+    (tree.root / "dev/kmsg").unlink()
+    with_gpus(cli, CARDS)
+    prolog()
+    lost_nvlinks(cli, tree, 0)
+    prolog(status=1)
 
 
 def test_the_repair_of_one_fault_leaves_the_other_covered_until_it_comes_back(cli, tree, prolog):
