@@ -17,11 +17,12 @@ def bytecode_folder() -> str | None:
     """None if Python can be left to itself. Many container images come without bytecode, and forbid writing it."""
     if sys.pycache_prefix:  # the user's, or our parent's
         return None if sys.dont_write_bytecode else sys.pycache_prefix
-    if any(map(_is_compiled_each_time, _LARGE_LIBRARIES)):
+    if lacking := [cached for library in _LARGE_LIBRARIES if (cached := _lacking_bytecode(library))]:
         path = folder("bytecode")
         with contextlib.suppress(OSError):
             path.mkdir(parents=True, exist_ok=True)
-        if os.access(path, os.W_OK):
+        # An image may come with this cache filled, and read-only.
+        if os.access(path, os.W_OK) or any(os.path.exists(f"{path}{c.parent.parent / c.name}") for c in lacking):
             return str(path)
     return None
 
@@ -38,8 +39,10 @@ def keep_bytecode() -> None:
         sys.pycache_prefix, sys.dont_write_bytecode = path, False
 
 
-def _is_compiled_each_time(library: str) -> bool:
+def _lacking_bytecode(library: str) -> Path | None:
+    """Where Python looks for it, if it is not there and would not be written."""
     spec = importlib.util.find_spec(library)
     if not spec or not spec.cached or os.path.exists(spec.cached):
-        return False
-    return sys.dont_write_bytecode or not os.access(Path(spec.cached).parent.parent, os.W_OK)
+        return None
+    cached = Path(spec.cached)
+    return cached if sys.dont_write_bytecode or not os.access(cached.parent.parent, os.W_OK) else None

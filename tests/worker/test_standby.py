@@ -117,14 +117,33 @@ def test_a_damaged_or_unusable_cache_is_not_believed(monkeypatch, tmp_path):
     assert cache.once("recipe", lambda: b"fifth") == b"fifth"
 
 
-@pytest.mark.parametrize("is_installed", [False, True])
-def test_bytecode_goes_to_our_cache_only_where_it_is_lacking(tmp_path, is_installed):
+@pytest.fixture
+def uncompiled(tmp_path):
+    """A site with the large libraries and no bytecode, and an environment that forbids writing any."""
     site = tmp_path / "site"
     site.mkdir()
     for name in ("torch", "jax", "ray", "pandas"):
         (site / f"{name}.py").touch()
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPYCACHEPREFIX"}
     env |= {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    return site, env
+
+
+def test_a_read_only_bytecode_cache_is_used_only_if_it_is_filled(tmp_path, uncompiled):
+    def prefix_after(program):
+        keep = "import os, sys; from orchestrator.worker.bytecode import keep_bytecode"
+        command = [sys.executable, "-c", f"{keep}; {program}; print(sys.pycache_prefix)"]
+        return subprocess.check_output(command, env=uncompiled[1], cwd=PROJECT, text=True).strip()
+
+    read_only = "os.access = lambda *_: False; keep_bytecode()"  # permissions do not bind root
+    assert prefix_after(read_only) == "None"
+    prefix_after("keep_bytecode(); import torch")
+    assert prefix_after(read_only) == str(tmp_path / "cache" / "fleetmark" / "bytecode")
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_bytecode_goes_to_our_cache_only_where_it_is_lacking(tmp_path, uncompiled, is_installed):
+    site, env = uncompiled
     if is_installed:
         subprocess.run([sys.executable, "-m", "compileall", "-q", site], env=env, check=True)
     program = (
