@@ -7,8 +7,11 @@ JAX_DTYPES = ("fp32", "bf16", "fp16", "int8")
 
 
 def product_spread(shape: tuple[int, int, int]) -> float:
-    """Work that stays on the device repeats closely. A tiny product is over so soon that its launch shows."""
-    return 0.02 if math.prod(shape) < 1024**3 else 0.004
+    """Work that stays on the device repeats closely. A tiny product is over so soon that its launch shows.
+
+    So does its place in memory: bf16 at 1024³ moved by 6% on an H200, with what else was allocated.
+    """
+    return 0.02 if math.prod(shape) <= 1024**3 else 0.004
 
 
 def filling_shape(cores: int) -> tuple[int, int, int]:

@@ -274,3 +274,10 @@ def test_an_upgrade_that_has_reached_some_hosts_drains_none_and_excuses_no_bad_c
     assert flagged([rows[0] | {"value": 600}, *rows[1:]])["GPU-0"] == "fail"
     result = audit(fleet([550, 790, 790], driver_version="590"), fleet([790] * 3, run=1, driver_version="580"))
     assert [finding.cause for finding in result.devices[0].findings] == ["unknown"]
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(347.5, None), (335, "warn")])
+def test_where_a_small_product_lies_in_memory_is_no_finding(rate, verdict):
+    """One H200 gave 347.5 to 371.6 TFLOP/s, by what else was allocated."""
+    rows = fleet([rate, 371.6, 370.1, 370], case_name="bf16-1024x1024x1024-burst")
+    assert flagged(rows).get("GPU-0") == verdict

@@ -14,7 +14,8 @@ SWEEP = {"spread": 0.004, "chart": "sweep"}
     ("family", "settings", "case", "declared"),
     [
         ("gemm", "", "bf16-512x", SWEEP | {"spread": 0.02}),
-        ("gemm", "", "bf16-1024x", SWEEP),
+        ("gemm", "", "bf16-1024x", SWEEP | {"spread": 0.02}),
+        ("gemm", "", "bf16-2048x", SWEEP),
         ("gemm", "", "sustained", SWEEP | {"expectation": "matmul"}),
         ("gemm", "sizes=4000", "bf16-4000x", SWEEP | {"expectation": "matmul"}),
         ("gemm", "sizes=4100", "bf16-4100x", SWEEP),
