@@ -37,10 +37,10 @@ _SOCKETS = "NCCL uses sockets though RDMA ports are active; check NCCL_IB_DISABL
 
 
 def as_one_story(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Where a connection cannot be made, one end may be told so while the other waits. To both it never came."""
-    if not any(outcome.status == "timeout" for outcome in outcomes):
+    """Where a connection cannot be made, each end may be told so or be left waiting. To both it never came."""
+    lost = [o.status == "error" and _NO_CONNECTION.search(o.message or "") and not _set_up_fault(o) for o in outcomes]
+    if not all(lost) and not any(outcome.status == "timeout" for outcome in outcomes):
         return list(outcomes)
-    lost = (o.status == "error" and _NO_CONNECTION.search(o.message or "") and not _set_up_fault(o) for o in outcomes)
     return [replace(o, status="timeout") if is_lost else o for o, is_lost in zip(outcomes, lost, strict=True)]
 
 

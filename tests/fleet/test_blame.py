@@ -49,3 +49,26 @@ def test_a_group_that_hangs_is_untested_unless_it_is_most_of_the_fleet():
     half, whole = (meeting(8, among, HANG, "fleet") for among in ({"h0", "h3"}, {"h0", "h7"}))
     assert verdicts(half) == {f"h{n}": "untested" for n in range(4)} and not half.hosts_to_drain()
     assert (whole.exit_status(), whole.hosts_to_drain(), len(whole.fleet)) == (1, [], 1)
+
+
+REFUSED = Outcome("error", "gloo/transport/tcp/socket.cc:142] rv != -1. -1 vs -1. connect: Invalid argument")
+LEFT = Outcome("error", "DistNetworkError: Failed to recv, got 0 bytes. Connection was likely closed.")
+
+
+@pytest.mark.parametrize(
+    ("own", "partner", "cause"),
+    [
+        (HANG, HANG, "unreachable"),
+        (REFUSED, HANG, "unreachable"),
+        (REFUSED, LEFT, "unreachable"),
+        (CRASH, CRASH, None),
+    ],
+)
+def test_a_cut_rail_is_one_finding_whichever_end_is_told(own, partner, cause):
+    def outcome_of(ends):
+        if ("h2", "mlx5_1") not in ends:
+            return healthy(ends)
+        return {host: own if host == "h2" else partner for host, _ in ends}
+
+    audit = audited(simulate(fleet(5), outcome_of)[0])
+    assert [(host.host, f.part, f.cause) for host in audit.hosts for f in host.findings] == [("h2", "mlx5_1", cause)]
