@@ -1,6 +1,8 @@
 """`collectives` over gloo between five real hosts with two rails each."""
 
-import os
+import subprocess
+import sys
+import time
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests import hosts
 SETTINGS = ("buffer_mib=1", "steps=5")
 RAILS = ["run", "--family", "collectives", *(f"--set=collectives.{setting}" for setting in SETTINGS)]
 HEALTHY, SLOW = "40mbit", "28mbit"  # so that the links set the pace, and not this machine's shared CPUs
+RANKS_AT_ONCE = 8  # two pairs of hosts on two rails
 
 pytestmark = hosts.ONE_AT_A_TIME
 
@@ -31,6 +34,12 @@ def site(network):
         host.slow_link(HEALTHY)
         host.slow_link(HEALTHY, "eth1")
     return {host.name: host for host in network.hosts}
+
+
+def seconds_to_start_a_rank():
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return time.monotonic() - began
 
 
 def blamed(audit):
@@ -56,7 +65,7 @@ def test_a_cut_rail_is_named_and_the_other_hosts_work_together(site):
     site["c"].run("ip route add blackhole 10.77.1.0/25")  # its port stays up
     cli = site["a"].cli()
     # The cut rail takes the whole limit, which must still cover a partner's late start on a busy machine.
-    limit = f"--set=collectives.timeout_s={max(12, 4 * os.getloadavg()[0] / os.cpu_count()):.0f}"
+    limit = f"--set=collectives.timeout_s={max(12, RANKS_AT_ONCE * seconds_to_start_a_rank()):.0f}"
     try:
         found = blamed(cli.json(*RAILS, "--set=collectives.parts=rails,fleet", limit, status=1))
     finally:
