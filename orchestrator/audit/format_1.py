@@ -13,6 +13,7 @@ import pandas as pd
 from orchestrator.results.frames import per_kind
 from orchestrator.results.texts import filled, swapped
 from tasks.settings import DTYPE_ALIASES, DTYPES
+from tasks.shared.products import product_spread
 from tasks.spec import Judging
 
 BURN_IN = "burn-in"
@@ -46,7 +47,7 @@ def _traits(family: str, case_name: str, elapsed_s: bool, **given: Any) -> dict[
     size = re.search(r"(\d+)([kmg])i?b", case_name.lower())
     mib = int(size[1]) * 1024.0 ** ("kmg".index(size[2]) - 1) if size else math.inf
     is_large = not edges or (math.prod(edges) >= 4000**3 and all(edge >= 2048 and edge % 16 == 0 for edge in edges))
-    product = Judging(spread=0.02 if edges and math.prod(edges) <= 1024**3 else 0.004)
+    product = Judging(spread=product_spread(edges) if edges else 0.004)
     is_eager = "eager" in (implementation, *words) or (family == "train-torch" and implementation in ("fp32", "amp"))
     training = replace(_EAGER if is_eager else Judging(spread=0.006), chart="mfu")
     judging = {

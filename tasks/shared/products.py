@@ -1,12 +1,13 @@
 """What the families that multiply matrices know before they touch a device."""
 
 import math
+from collections.abc import Sequence
 
 LIBRARIES = {"cuda": "cublas", "rocm": "hipblas", "cpu": "torch-cpu"}  # behind torch's product, by kind of device
 JAX_DTYPES = ("fp32", "bf16", "fp16", "int8")
 
 
-def product_spread(shape: tuple[int, int, int]) -> float:
+def product_spread(shape: Sequence[int]) -> float:
     """Work that stays on the device repeats closely. A tiny product is over so soon that its launch shows.
 
     So does its place in memory: bf16 at 1024³ moved by 6% on an H200, with what else was allocated.
