@@ -118,6 +118,16 @@ def xid_and_then_another(cli, tree, step):
     tree.write("dev/kmsg", XID.format(0, 79) + XID.format(0, 48) * step)
 
 
+def assert_only_the_first_step_is_covered(cli, tree, prolog, spoil):
+    spoil(cli, tree, 0)
+    prolog(status=1)
+    cli("ack", "node-1", "--reason", "parts are ordered")
+    prolog()
+    spoil(cli, tree, 1)
+    prolog(status=1)
+    assert cli("status", "--drain", status=1).stdout.split() == ["node-1"]
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -127,25 +137,13 @@ def xid_and_then_another(cli, tree, step):
     ],
 )
 def test_a_part_that_gets_worse_under_the_same_cause_counts_again(cli, tree, prolog, spoil):
-    spoil(cli, tree, 0)
-    prolog(status=1)
-    cli("ack", "node-1", "--reason", "parts are ordered")
-    prolog()
-    spoil(cli, tree, 1)
-    prolog(status=1)
-    assert cli("status", "--drain", status=1).stdout.split() == ["node-1"]
+    assert_only_the_first_step_is_covered(cli, tree, prolog, spoil)
     spoil(cli, tree, 0)
     prolog()
 
 
 def test_one_link_is_not_acknowledged_for_another(cli, tree, prolog):
-    another_nvlink(cli, tree, 0)
-    prolog(status=1)
-    cli("ack", "node-1", "--reason", "parts are ordered")
-    prolog()
-    another_nvlink(cli, tree, 1)
-    prolog(status=1)
-    cli("status", "--drain", status=1)
+    assert_only_the_first_step_is_covered(cli, tree, prolog, another_nvlink)
 
 
 def test_a_dimm_that_loses_data_in_another_boot_counts_again(cli, tree):
