@@ -141,3 +141,27 @@ def rows_of(job):
     report = run_family(job, lambda result: None)
     assert report.fault is None
     return [as_row(result.outcome) | {"device_id": result.device_id} for result in report.results]
+
+
+_WATCH_IMPORTS = """
+import sys, threading, traceback
+
+def hook(event, arguments):
+    if event == "os.putenv" and any("importlib" in frame.filename for frame in traceback.extract_stack()):
+        ray_runs = getattr(sys.modules.get("ray"), "is_initialized", bool)()
+        if ray_runs or threading.current_thread() is not threading.main_thread():
+            print(arguments[0].decode(), file=log, flush=True)
+
+if "orchestrator.launch.driver_program" in sys.orig_argv:
+    log = open(__file__ + ".log", "a")
+    sys.addaudithook(hook)
+"""
+
+
+def variables_set_by_imports_beside_ray(cli, *arguments):
+    """In the driver, during this command. A thread of Ray's that reads the environment just then may crash."""
+    (site := cli.folder / "watch").mkdir()
+    (site / "sitecustomize.py").write_text(_WATCH_IMPORTS)
+    cli.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), cli.env.get("PYTHONPATH")]))
+    cli(*arguments)
+    return (site / "sitecustomize.py.log").read_text().split()

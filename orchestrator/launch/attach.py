@@ -30,6 +30,7 @@ def code_to_ship(plan: Plan) -> dict[str, Any]:
 @contextlib.contextmanager
 def attached_ray(address: str, plan: Plan) -> Iterator[Mapping[str, str | None]]:
     _require_listening(address)
+    import numpy  # noqa: F401  # it sets a variable, which is unsafe once Ray's threads read the environment
     import ray
 
     runtime_env = None if SHIPPED_VARIABLE in os.environ else code_to_ship(plan)

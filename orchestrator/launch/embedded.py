@@ -39,6 +39,8 @@ _SETTINGS = {
     # A node that looks for its object store too early would sleep for a second. The two make up its patience.
     "RAY_raylet_client_connect_timeout_milliseconds": "20",
     "RAY_raylet_client_num_connect_attempts": "500",
+    # NumPy would add this as it is imported, and a thread of Ray's that reads the environment just then crashes.
+    "OPENBLAS_MAIN_FREE": "1",
     # What a worker would import for its first task, one after another.
     "RAY_preload_python_modules": "orchestrator.worker.inventory,ray._common.pydantic_compat,pyarrow",
 }

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import PROJECT, eventually, read_until, scripted
+from tests.support import PROJECT, eventually, read_until, scripted, variables_set_by_imports_beside_ray
 
 TINY_GEMM = ["--family", "gemm", "--set", "gemm.sizes=64", "--set", "gemm.large_size=128"]
 TINY_GEMM += ["--set", "gemm.sustained_s=0.2"]
@@ -192,3 +192,7 @@ def test_devices_lists_the_cpu_with_an_estimated_peak(cli):
     (device,) = cli.json("devices")
     assert (device["host"], device["peak_is_estimate"]) == (socket.gethostname(), True)
     assert "torch" in device["software"] and not cli.results.exists()
+
+
+def test_no_import_sets_a_variable_while_the_embedded_ray_starts_or_runs(cli):
+    assert variables_set_by_imports_beside_ray(cli, "run", *scripted("ok")) == []

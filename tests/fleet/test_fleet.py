@@ -9,7 +9,7 @@ import pytest
 
 from tests import hosts
 from tests.fakes import tpu_chips, write_pci_bus
-from tests.support import FAKES, eventually, read_until, scripted
+from tests.support import FAKES, eventually, read_until, scripted, variables_set_by_imports_beside_ray
 
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "capability": (8, 0), "cuda_cores": 6912}
 TPU_ENV = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_NAME": "t", "TPU_WORKER_ID": "0", "TPU_TOPOLOGY": "2x2"}
@@ -48,6 +48,10 @@ def verdicts(audit):
 
 def with_details(rows):
     return rows.join(rows.details.dropna().map(json.loads).apply(pd.Series))
+
+
+def test_no_import_sets_a_variable_once_the_cluster_is_joined(cli):
+    assert variables_set_by_imports_beside_ray(cli, "run", *scripted("ok"), "--host", "head") == []
 
 
 def test_every_device_is_measured_exactly_once_under_its_own_identity(cli):
