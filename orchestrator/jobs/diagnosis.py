@@ -64,6 +64,12 @@ EXITED = Cause("exited", "unknown", "exited before the others", f"Read its own o
 KILLED = Cause("killed", "unknown", "was killed", _SEE_HOST)
 FROZEN = Cause("frozen", "unknown", "was frozen, or its host stopped", _SEE_HOST)
 SILENT = Cause("silent", "unknown", "went silent", _SEE_HOST)
+UNHEARD = Cause(
+    "silent",
+    "unknown",
+    "went silent, unless its dump was only lost",
+    "Look for the dump on its host, and give the job's log too. If it did go silent, read that host's kernel log.",
+)
 BEHIND = Cause("behind", "unknown", "has stopped launching collectives, or is only behind", "Ask RAS a second time.")
 GPU_ERROR = Cause("gpu-error", "unknown", "got an error from its GPU", _SEE_HOST)
 GPU_FAULT = Cause("gpu-fault", "hardware", "has a GPU that reported a fault", "Keep jobs off that host.")

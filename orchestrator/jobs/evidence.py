@@ -54,7 +54,13 @@ class Evidence:
         """Those that the job is known to have had."""
         seen = {each.rank for each in self._sightings() if each.rank is not None}
         highest = (dump.highest_rank for dump in self.dumps.values())
-        return set(range(max((*seen, *self.dumps, *self.unread_ranks, *highest, self.log.size - 1)) + 1))
+        sizes = (size for dump in self.dumps.values() for size in dump.gathered.values())
+        least_size = max((self.log.size, *sizes))
+        return set(range(max((*seen, *self.dumps, *self.unread_ranks, *highest, least_size - 1)) + 1))
+
+    def lacks_size(self) -> bool:
+        """Once it has subgroups, gloo's dumps do not give the size of a job."""
+        return bool(self.dumps) and not (self.log.size or any(dump.highest_rank for dump in self.dumps.values()))
 
     def places(self) -> "Places":
         sightings, size, hosts = self._sightings(), len(self.ranks()), self.job.hosts if self.job else self.hosts_asked

@@ -7,6 +7,7 @@ from orchestrator.groups import grouped
 from orchestrator.jobs.diagnosis import Diagnosis, capitalized, named, ranks_named
 from orchestrator.jobs.evidence import Evidence
 from orchestrator.plan.host_lists import fold_hosts
+from orchestrator.words import count
 
 _STATES = {"healthy": "is healthy", "slow": "is slow", "hung": "hung", "crashed": "crashed"}
 _BLAMES = {
@@ -54,13 +55,17 @@ def _headline(found: Diagnosis, evidence: Evidence) -> str:
     job = f"Job {evidence.job.id}" if evidence.job else "The job"
     state = "is hung" if found.state == "hung" and evidence.looked_at else _STATES.get(found.state)
     if not found.suspects:
-        unknown = "" if found.state == "healthy" else ", and the evidence names no rank"
-        return f"{job} {state}{unknown}." if state else f"The evidence cannot tell how {job.lower()} is."
+        caveat = "" if found.state == "healthy" else ", and the evidence names no rank"
+        if found.state == "healthy" and evidence.lacks_size():
+            caveat = f", if it has only {count(len(evidence.ranks()), 'rank')}"
+        return f"{job} {state}{caveat}." if state else f"The evidence cannot tell how {job.lower()} is."
+    clauses = []
     by_cause = grouped(found.suspects, lambda each: each.cause.what)
-    what, own = max(by_cause.items(), key=lambda each: len(each[1]))
-    who = named(each.process for each in own)
-    who = who if len(own) == 1 else f"{'one' if found.is_one_of else 'each'} of {who}"
-    return f"{f'{job} {state}: {who}' if state else capitalized(who)} {what}. {_BLAMES[found.blame or 'unknown']}"
+    for what, own in sorted(by_cause.items(), key=lambda each: -len(each[1])):
+        who = named(each.process for each in own)
+        clauses.append(f"{who} {what}" if len(own) == 1 else f"{'one' if found.is_one_of else 'each'} of {who} {what}")
+    told = "; or ".join(clauses) if found.is_one_of else clauses[0]
+    return f"{f'{job} {state}: {told}' if state else capitalized(told)}. {_BLAMES[found.blame or 'unknown']}"
 
 
 def next_step(found: Diagnosis, evidence: Evidence) -> str:

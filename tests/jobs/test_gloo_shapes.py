@@ -11,7 +11,7 @@ DEFAULT = "0"
 
 @pytest.fixture
 def of_calls(tmp_path):
-    def diagnose(calls_of, ranks=range(4), size=4, has_sends=False):
+    def diagnose(calls_of, ranks=range(4), size=4, has_sends=False, gathers_from=0, is_in_last=False):
         """`calls_of` yields a rank's calls: the group, the operation, its size, and the time in ms."""
         for rank in ranks:
             entries, numbers = [], {}
@@ -24,11 +24,13 @@ def of_calls(tmp_path):
                         "collective_seq_id": numbers[group],
                         "profiling_name": f"gloo:{operation}",
                         "input_sizes": [[elements]],
+                        "output_sizes": [[gathers_from, elements]],
                         "time_created_ns": int(1.79e18 + at_ms * 1e6),
                         "retired": True,
                         "timeout_ms": 5000,
                     }
                 )
+            entries[-1]["retired"] = not is_in_last
             status = {DEFAULT: {"last_enqueued_collective": 999}} if has_sends else {}
             config = {"": {"ranks": str(list(range(size)))}}
             dump = {"pg_config": config, "pg_status": status, "entries": entries}
@@ -118,3 +120,68 @@ def test_a_straggler_with_a_wrong_clock_is_not_cleared_by_a_broadcast_before_its
             yield "1", "broadcast", 8, at + 16
 
     assert of_calls(calls) == ("slow", "unknown", [2])
+
+
+def test_a_delay_that_begins_after_a_few_steps_is_no_error_of_a_clock(of_calls):
+    def calls(rank):
+        for step in range(60):
+            at = 20 * step + 15 * max(step - 3, 0) + 500 * rank
+            yield DEFAULT, "all_reduce", 8, at + 15 * (rank == 2 and step >= 3)
+
+    assert of_calls(calls) == ("slow", "unknown", [2])
+
+
+def in_one_subgroup(operation):
+    return lambda rank: (("1", operation, 8, 20 * step) for step in range(6))
+
+
+@pytest.mark.parametrize(("members", "ranks"), [(2, []), (3, [2]), (4, [2, 3])])
+def test_a_gather_shows_how_many_members_have_left_no_dump(of_calls, members, ranks):
+    assert of_calls(in_one_subgroup("all_gather"), ranks=(0, 1), size=0, gathers_from=members)[2] == ranks
+
+
+def test_a_gather_shows_that_a_group_of_some_ranks_has_lost_the_highest(of_calls):
+    def calls(rank):
+        return ((str(1 + rank // 3), "all_gather", 8, 20 * step) for step in range(6))
+
+    assert of_calls(calls, ranks=range(5), size=0, gathers_from=3) == ("hung", "unknown", [5])
+
+
+def test_a_collective_that_all_known_ranks_are_still_in_lacks_a_higher_one(of_calls):
+    assert of_calls(in_one_subgroup("all_reduce"), ranks=(0, 1), size=0, is_in_last=True) == ("hung", "unknown", [2])
+
+
+def test_a_job_of_unknown_size_is_healthy_only_if_it_has_no_more_ranks(of_calls, tmp_path):
+    of_calls(in_one_subgroup("all_reduce"), ranks=(0, 1), size=0)
+    assert diagnosed(tmp_path)["story"].startswith("The job is healthy, if it has only 2 ranks.")
+
+
+def test_a_rank_that_is_named_only_for_its_missing_dump_may_have_lost_it(of_calls, tmp_path):
+    of_calls(in_one_subgroup("all_reduce"), ranks=(0, 1, 3))
+    assert diagnosed(tmp_path)["story"].startswith("The job hung: rank 2 went silent, unless its dump was only lost.")
+
+
+def test_a_lost_dump_does_not_hide_a_straggler_and_the_headline_has_both(of_calls, tmp_path):
+    def calls(rank):
+        return ((DEFAULT, "all_reduce", 8, 70 * step + 30 * (rank == 1)) for step in range(50))
+
+    assert of_calls(calls, ranks=(0, 1, 3))[2] == [1, 2]
+    assert "rank 1 is slower than its peers; or rank 2 went silent" in diagnosed(tmp_path)["story"].splitlines()[0]
+
+
+def test_ranks_that_wait_for_each_other_are_not_explained_by_a_lost_dump(of_calls):
+    def calls(rank):
+        for step in range(16 if rank > 2 else 6):
+            is_astray = (rank, step) == (0, 5)
+            yield DEFAULT if is_astray else str(1 + rank // 3), "barrier" if is_astray else "all_reduce", 8, 20 * step
+
+    assert of_calls(calls, ranks=(0, 1, 2, 4, 5), size=6) == ("hung", "job", [0])
+
+
+def test_a_rank_that_came_after_the_timeout_is_named_beside_a_lost_one_that_may_have_held_it(of_calls):
+    def calls(rank):
+        for step in range(6):
+            yield str(1 + rank // 2), "broadcast", 8, 50 * step
+            yield DEFAULT, "all_reduce", 8, 50 * step + 1 + 8000 * ((rank, step) == (3, 5))
+
+    assert of_calls(calls, ranks=(0, 1, 3))[2] == [2, 3]

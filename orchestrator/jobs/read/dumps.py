@@ -25,6 +25,7 @@ _OPERATION = np.dtype(
     [("group", "i2"), ("number", "i8"), ("kind", "u4"), ("size", "i8"), ("at", "f8"), ("done_at", "f8"), ("done", "?")]
 )
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base"}
+_DEFAULT_GROUP = "0"
 _WITH_CODE = 64  # of the latest operations
 
 
@@ -41,11 +42,11 @@ class Dump:
     has_buckets: bool  # as DDP launches them, without waiting for each
     operations: np.ndarray  # in the order of their launch
     groups: Sequence[str]  # their names, by an operation's `group`
-    descriptions: Mapping[str, str]  # by name, as are the next three
+    descriptions: Mapping[str, str]  # by name, as are the next four
     members: Mapping[str, str]
     timeouts_s: Mapping[str, float]
     with_hidden_p2p: frozenset[str]
-    gathered: int  # from how many ranks its default group gathers, if it does. gloo may not list them
+    gathered: Mapping[str, int]  # from how many ranks a group gathers, if it does. gloo may not list them
     kinds: Mapping[int, str]  # such as `all_reduce Float` and `send 0->3`
     code: Mapping[int, str]  # the user's line that launched an operation, by its row
 
@@ -56,7 +57,7 @@ class Dump:
 
     @property
     def highest_rank(self) -> int:
-        return max(self.gathered - 1, 0, *map(_highest, self.members.values()))
+        return max(self.gathered.get(_DEFAULT_GROUP, 0) - 1, 0, *map(_highest, self.members.values()))
 
     def kind_of(self, row: int) -> str:
         return self.kinds[int(self.operations["kind"][row])]
@@ -163,12 +164,13 @@ def _has_buckets(entries: Sequence[Mapping[str, Any]]) -> bool:
     )
 
 
-def _gathered(entries: Sequence[Mapping[str, Any]]) -> int:
-    for entry in entries:
-        if (entry["profiling_name"], entry["process_group"][1]) == ("gloo:all_gather", "default_pg"):
-            given, received = (sum(map(math.prod, entry[name])) for name in ("input_sizes", "output_sizes"))
-            return min(int(received // given), MOST_RANKS) if given else 0
-    return 0
+def _gathered(entries: Sequence[Mapping[str, Any]]) -> dict[str, int]:
+    sizes = {}
+    for entry in (each for each in entries if each["profiling_name"] == "gloo:all_gather"):
+        given, received = (sum(map(math.prod, entry.get(name, ()))) for name in ("input_sizes", "output_sizes"))
+        if given:
+            sizes[str(entry["process_group"][0])] = min(int(received // given), MOST_RANKS)
+    return sizes
 
 
 def _code_of(entry: Mapping[str, Any]) -> str:

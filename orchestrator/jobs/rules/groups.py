@@ -34,8 +34,8 @@ class Group:
 
     @property
     def lacks_members(self) -> bool:
-        """Whether it has some that are not known, since nobody calls a collective alone."""
-        return not self.is_listed and len(self.members) == 1
+        """Whether it has some that are not known. It may gather from more, and nobody calls a collective alone."""
+        return not self.is_listed and len(self.members) < self.dumps[0].gathered.get(self.name, 2)
 
     def is_within(self, other: "Group") -> bool:
         return self._member_set < other._member_set
@@ -82,5 +82,6 @@ def groups_of(dumps: Mapping[int, Dump], ranks: set[int]) -> dict[str, Group]:
         description, listed = seen[0].descriptions[name], ranks_in(seen[0].members.get(name, ""))
         is_default = description == "default_pg"
         members = listed or tuple(sorted(ranks if is_default else (dump.rank for dump in seen)))
-        groups[name] = Group(name, description, members, bool(listed) or is_default, seen)
+        is_whole = len(members) == seen[0].gathered.get(name)
+        groups[name] = Group(name, description, members, bool(listed) or is_default or is_whole, seen)
     return groups

@@ -22,6 +22,7 @@ class Hang:
         self._evidence, self._dumps, self._groups = evidence, evidence.dumps, groups
         self._without_dump = evidence.ranks() - self._dumps.keys()
         self._said_so = {each.rank for each in evidence.log.waiting()}
+        self._silent = causes.SILENT if self._said_so else causes.UNHEARD
         self._positions = positions = Positions(self._dumps, groups, self._without_dump)
         self._rows, self._waits, self._is_gloo = positions.rows, positions.waits, positions.is_gloo
         self._idle = self._dumps.keys() - self._rows.keys() - self._said_so
@@ -36,9 +37,13 @@ class Hang:
         lacks_a_dump = self._without_dump - self._evidence.unread_ranks or self._has_lost_the_last_rank(self._ends())
         return bool(self._needed or (is_anyone_in and lacks_a_dump) or self._late())
 
+    def rests_on_missing_dumps(self) -> bool:
+        """Whether nothing else shows it. gloo's last collective looks the same if it has ended."""
+        return self._is_gloo and not (self._said_so or self._needed or self._late())
+
     def diagnosis(self) -> Diagnosis:
         waiting = [Process(rank) for rank in self._rows]
-        for rule in (self._late, self._stopped, self._unheard, self._out_of_order, self._stalled):
+        for rule in (self._late, self._stopped, self._out_of_order, self._unheard, self._stalled):
             if suspects := rule():
                 is_each = rule == self._stopped and not self._has_hidden_waits
                 return Diagnosis("hung", suspects, waiting, self._chain(suspects), is_one_of=not is_each)
@@ -71,7 +76,7 @@ class Hang:
             suspects += [Suspect(Process(rank), causes.GPU_STOPPED, detail, wait.code) for rank in sorted(wait.present)]
         if self._has_hidden_waits:
             detail = "it has left no dump, and the others may be waiting for it in a send or receive"
-            suspects += [Suspect(Process(rank), causes.SILENT, detail) for rank in self._without_dump - self._said_so]
+            suspects += [Suspect(Process(rank), self._silent, detail) for rank in self._without_dump - self._said_so]
         return suspects
 
     def _waiting_for_nobody(self) -> set[int]:
@@ -102,17 +107,18 @@ class Hang:
         if self._has_lost_the_last_rank(ends):
             rank = len(self._evidence.ranks())
             end = next((each for each in (*ends, *self._waits) if each.present <= self._said_so), ends[0])
-            detail = f"{end.what} lacks a member that has left no dump: this rank, or a higher one"
-            return [Suspect(Process(rank), causes.SILENT, detail, end.code)]
+            detail = f"{end.what} lacks a member, which is this rank or a higher one"
+            return [Suspect(Process(rank), self._silent, detail, end.code)]
         lacking = [wait for wait in ends if wait.without_dump]
-        if not lacking and (ends or out_of_order(self._waits)):
+        if ends and not lacking:
             return []
-        suspects = []
+        suspects = self._late(even_if_held=True)
+        silent = self._without_dump if suspects else silent
         for rank in sorted(silent):
             wait = next((wait for wait in lacking if rank in wait.without_dump), None)
             has = "its dump cannot be read" if rank in self._evidence.unread_ranks else "it has left no dump"
             detail = f"{has}, and {ranks_named(wait.present)} stopped in {wait.what}" if wait else has
-            suspects.append(Suspect(Process(rank), causes.SILENT, detail, wait.code if wait else ""))
+            suspects.append(Suspect(Process(rank), self._silent, detail, wait.code if wait else ""))
         if self._without_dump and not (silent and self._is_gloo):  # whoever waits for these may have left no dump
             detail = "it has nothing pending"
             suspects += [Suspect(Process(rank), causes.PROCESS_STOPPED, detail) for rank in sorted(self._idle)]
@@ -124,9 +130,7 @@ class Hang:
         return suspects
 
     def _has_lost_the_last_rank(self, ends: list[Pending]) -> bool:
-        """Once it has subgroups, gloo's dumps do not give the size of a job."""
-        is_size_known = self._evidence.log.size or any(dump.highest_rank for dump in self._dumps.values())
-        if not self._is_gloo or self._without_dump or is_size_known:
+        if not self._is_gloo or self._without_dump or not self._evidence.lacks_size():
             return False
         if not ends or self._late() or out_of_order(self._waits):
             return False
@@ -136,8 +140,9 @@ class Hang:
             return all(wait.present <= self._said_so for wait in ends) or (
                 have_all_waited and not self._has_hidden_waits
             )
-        is_alone = any(len(group.members) == 1 for group in self._groups.values())
-        return is_alone or (bool(self._needed) and not self._has_hidden_waits)
+        is_one_missed = any(group.lacks_members for group in self._groups.values())
+        are_unfinished = not any(self._dumps[rank].operations["done"][-1] for wait in ends for rank in wait.present)
+        return is_one_missed or are_unfinished or (bool(self._needed) and not self._has_hidden_waits)
 
     def _out_of_order(self) -> list[Suspect]:
         turned = {rank for rank in self._rows if self._has_broken_its_habit(rank)}
@@ -160,13 +165,13 @@ class Hang:
         if self._is_gloo and self._evidence.log.has(Sign.TIMED_OUT) and (quiet := present.keys() - self._said_so):
             detail = "the others timed out, and it did not"  # in a send or receive, which gloo does not record
             return [Suspect(Process(rank), causes.PROCESS_STOPPED, detail) for rank in sorted(quiet)]
-        if len(present) == len(self._dumps):
+        if len(present) == len(self._dumps) or (self._is_gloo and self._without_dump):
             return []
         present |= {rank: wait for wait in self._ends() for rank in wait.without_dump}
         return [Suspect(Process(rank), causes.STALLED, wait.what, wait.code) for rank, wait in sorted(present.items())]
 
-    def _late(self) -> list[Suspect]:
-        """Those that came only when the others had given up."""
+    def _late(self, even_if_held: bool = False) -> list[Suspect]:
+        """Those that came only when the others had given up, unless a rank without a dump may have held them."""
         rows = {rank: len(dump.operations) - 1 for rank, dump in self._dumps.items() if dump.times} | self._rows
 
         def collective_of(rank: int) -> tuple[str, int]:
@@ -181,7 +186,8 @@ class Hang:
             for rank in sorted(taken_s.keys() & ranks):
                 dump, late_s = self._dumps[rank], taken_s[rank] - least_s
                 timeout_s = min(dump.timeouts_s[name], self._evidence.log.timeout_s)
-                if 0 < _NEARLY * timeout_s <= late_s and not self._may_have_waited(dump, rows[rank] - 1, group):
+                is_late = 0 < _NEARLY * timeout_s <= late_s
+                if is_late and (even_if_held or not self._may_have_waited(dump, rows[rank] - 1, group)):
                     detail = f"it came {late_s:,.0f} s late to collective {number} of {group.title}, after a timeout"
                     code = dump.code.get(rows[rank], "")
                     suspects.append(Suspect(Process(rank), causes.PROCESS_STOPPED, detail, code))
@@ -209,5 +215,5 @@ class Hang:
 def _told(wait: Pending) -> str:
     told = f"{capitalized(ranks_named(wait.present))} stopped in {wait.what}"
     if lacking := wait.absent or wait.without_dump:
-        told += f", waiting for {ranks_named(lacking)}"
+        told += f", {'waiting' if wait.absent else 'perhaps waiting'} for {ranks_named(lacking)}"
     return f"{told}, at {wait.code}." if wait.code else f"{told}."

@@ -180,7 +180,10 @@ def _clock_offsets(lined_up: _LinedUp) -> _Clocks:
             before_launch = np.maximum(at[line] - usual_end, at[usual] - end)[known]
             is_proved[line] = (before_launch > _LEAST_LATE_S / 3).mean() > 0.05
             taken = np.maximum(end - at[line], usual_end - at[usual])[known]
-            offsets[line] = np.median((end - usual_end)[known][taken <= np.quantile(taken, 0.1)])
+            within_s = np.quantile(taken, 0.1)
+            if dump.is_gloo:  # its ends include the work that follows, where a delay may have begun after a few steps
+                within_s = min(within_s, taken.min() + _LEAST_LATE_S)
+            offsets[line] = np.median((end - usual_end)[known][taken <= within_s])
     return _Clocks([dump.rank for dump in dumps], offsets, is_proved, has_binding)
 
 

@@ -56,9 +56,13 @@ class _Case:
         if not self._evidence.dumps:
             return None
         hang = Hang(self._evidence, self._groups)
-        if self._log.waiting() or (hang.is_evident() and not self._has_run()):
-            return hang.diagnosis()
-        return None
+        if not self._log.waiting() and (self._has_run() or not hang.is_evident()):
+            return None
+        found = hang.diagnosis()
+        if hang.rests_on_missing_dumps() and (slow := self._by_lateness).suspects:
+            suspects = [*slow.suspects, *found.suspects]  # the job may have been only slow
+            return replace(found, suspects=suspects, evidence=[*found.evidence, *slow.evidence], is_one_of=True)
+        return found
 
     def _has_run(self) -> bool:
         job = self._evidence.job
@@ -230,11 +234,9 @@ class _Case:
             told.append(f"{gpu.process.host} {gpu.process.device}: {activity.readings_told(gpu.readings)}.")
         if evidence.dumps and (missing := evidence.ranks() - evidence.dumps.keys() - evidence.unread_ranks):
             told.append(f"{capitalized(ranks_named(missing))} left no dump.")
-            if not self._log.waiting() and any(each.cause == causes.SILENT for each in suspects):
-                told.append("A dump that was only lost looks the same. The job's log would tell.")
         if found.state == "healthy" and evidence.dumps:
             told.append(f"In the dumps of {count(len(evidence.dumps), 'rank')}, none is stuck or steadily late.")
-            if not (self._log.size or any(dump.highest_rank for dump in evidence.dumps.values())):
+            if evidence.lacks_size():
                 told.append("They do not give the job's size. If it had more ranks, those are the suspects.")
         if self._log.ending:
             told.append(f"Slurm ended it {self._log.ending}.")
