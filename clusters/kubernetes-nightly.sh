@@ -10,8 +10,12 @@ measure() {
   local head selector=${FLEETMARK_HEAD_SELECTOR:-ray.io/node-type=head}
   head=$(kubectl get pods --selector="$selector" --output=jsonpath='{.items[0].metadata.name}') || return
   # shellcheck disable=SC2016
-  kubectl exec "$head" -- sh -c 'python -m orchestrator run "$@"; case $? in 0 | 1 | 3) ;; *) exit 2 ;; esac' sh \
-    --results "$FLEETMARK_RESULTS" "${run_options[@]}"
+  kubectl exec "$head" -- sh -c '
+    pause=$(python -m orchestrator.operate.repair.pauses begin "$2") || exit 2
+    python -m orchestrator run "$@"
+    status=$?
+    python -m orchestrator.operate.repair.pauses end "$2" "$pause"
+    case $status in 0 | 1 | 3) ;; *) exit 2 ;; esac' sh --results "$FLEETMARK_RESULTS" "${run_options[@]}"
 }
 
 main "$@"

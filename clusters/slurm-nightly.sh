@@ -6,12 +6,19 @@ here=$(dirname "$(readlink -f "$0")")
 . "$here/nightly-steps.sh"
 scheduler=slurm
 
-# Takes the nodes that are idle now. Those that Fleetmark drained can be in no job, so they join it from outside.
 measure() {
+  local pause status pauses=("$FLEETMARK_PYTHON" -m orchestrator.operate.repair.pauses)
+  pause=$("${pauses[@]}" begin "$FLEETMARK_RESULTS") || return
+  audit
+  status=$?
+  "${pauses[@]}" end "$FLEETMARK_RESULTS" "$pause"
+  return "$status"
+}
+
+# Takes the nodes that are idle now. Those that Fleetmark drained can be in no job, so they join it from outside.
+audit() {
   local table idle drained job options output=${FLEETMARK_LOG:-$HOME/fleetmark-nightly.log}
   local partition=(${FLEETMARK_PARTITION:+"--partition=$FLEETMARK_PARTITION"})
-  [[ $FLEETMARK_RESULTS == *://* || -d $FLEETMARK_RESULTS ]] ||
-    refuse "the dataset's folder $FLEETMARK_RESULTS is not there: mount it, or make it with mkdir" || return
   table=$(sinfo --all "${partition[@]}" --Node --noheader --format='%N|%n|%T|%E' | sort -u) || return
   idle=$(awk -F'|' '$3 == "idle" {print $1}' <<<"$table" | paste -sd,)
   drained=$(awk -F'|' '$3 == "drained" && $4 ~ /^fleetmark(-nightly)?: / {print $2}' <<<"$table" | paste -sd,)

@@ -10,6 +10,7 @@ import pytest
 from orchestrator.causes import CAUSES
 from orchestrator.errors import UsageError
 from orchestrator.model import Incident, Moment, Part
+from orchestrator.operate.repair import pauses
 from orchestrator.operate.repair.load_test import LoadTest
 from orchestrator.operate.repair.nodes import Node, nodes_by_host
 from orchestrator.operate.repair.steps import most_out
@@ -50,6 +51,58 @@ def test_a_host_is_drained_rebooted_once_its_jobs_have_ended_tested_and_resumed(
     assert [tuple(row.values()) for row in stored] == [
         (step, "passed" if step == "test" else "done", "xid-79") for step in ("drain", "reboot", "test", "resume")
     ]
+
+
+def test_a_person_is_told_of_a_job_that_outlasts_a_day_and_the_repair_goes_on_after_it(site, cluster):
+    cluster.set("gpu1", jobs=("4711",))
+    cluster.fail(CARD)
+    assert cluster.repair() == ["drain gpu1"]
+    site.wait(23 * HOUR)
+    assert cluster.repair() == [] and cluster.last_told()[0] == "wait"
+    site.wait(HOUR)
+    assert cluster.repair(3) == []
+    assert cluster.last_told()[1].startswith("over 24 hours after its drain it still runs 1 job: 4711.")
+    assert 'fleetmark_host_repair{source="status",host="gpu1",step="person"} 1' in metrics(site.status(), "status")
+    assert [each.step for each in load_repairs(site.dataset).actions["gpu1"]] == ["drain", "person"]
+    cluster.set("gpu1", jobs=())
+    assert cluster.repair(2) == TO_SERVICE[1:]
+
+
+@pytest.mark.parametrize(("xid", "cure"), [(79, "reboot"), (119, "reset-gpu")])
+def test_during_the_nightly_audit_a_node_is_drained_but_neither_cured_nor_tested(site, cluster, xid, cure):
+    cluster.fail(CARD, xid)
+    pause = pauses.begin(site.dataset)
+    assert cluster.repair(3) == ["drain gpu1"]
+    assert cluster.last_told() == ("wait", f"its {cure} follows the nightly audit")
+    pauses.end(site.dataset, pause)
+    assert cluster.repair() == [f"{cure} gpu1"]
+    site.wait(HOUR)
+    pauses.begin(site.dataset)  # whose script is killed
+    site.wait(3 * HOUR)
+    assert cluster.repair() == []
+    site.wait(HOUR)
+    assert cluster.repair() == ["test gpu1", "resume gpu1"]
+
+
+def test_a_node_that_has_passed_gets_no_jobs_while_the_nightly_audit_may_load_it(site, cluster):
+    cluster.fail(CARD)
+    cluster.refuses = ("resume",)
+    assert cluster.repair(3) == TO_SERVICE[:3]
+    cluster.refuses, pause = (), pauses.begin(site.dataset)
+    assert cluster.repair() == []
+    pauses.end(site.dataset, pause)
+    assert cluster.repair() == ["resume gpu1"]
+
+
+@pytest.mark.parametrize(("is_back", "least_s", "most_s"), [(True, 60, 120), (False, 1800, 1900)])
+def test_the_nightly_audit_waits_for_a_reboot_that_has_begun(site, cluster, monkeypatch, is_back, least_s, most_s):
+    cluster.fail(CARD)
+    cluster.comes_back = is_back
+    assert cluster.repair(2) == TO_SERVICE[:2]
+    monkeypatch.setattr(pauses.time, "sleep", lambda _: cluster.repair() if is_back else site.wait(60))
+    began_at = site.now
+    pauses.begin(site.dataset)
+    assert least_s <= site.now - began_at <= most_s and cluster.done == TO_SERVICE[:2]
 
 
 def test_a_reset_that_cures_is_followed_by_no_reboot(cluster):

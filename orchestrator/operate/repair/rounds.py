@@ -14,7 +14,7 @@ from typing import NamedTuple
 from orchestrator.errors import UsageError
 from orchestrator.incidents.fleet import Fleet
 from orchestrator.incidents.verdicts import Status
-from orchestrator.operate.repair import turns
+from orchestrator.operate.repair import pauses, turns
 from orchestrator.operate.repair.health import Health, healths
 from orchestrator.operate.repair.load_test import LoadTest
 from orchestrator.operate.repair.nodes import Node, Scheduler, nodes_by_host
@@ -135,7 +135,8 @@ class Repairer:
             troubles.append(Told(node.name, "leave", f"cannot read {path}: {damaged[path]}", is_trouble=True))
         limit = most_out(len(nodes), policy.max_out)
         room = limit - sum(node.is_ours for node in unknown)
-        steps = plan([n for n in nodes if n not in unknown], of_nodes, actions, policy.allowed, room, time.time())
+        known, is_audited = [node for node in nodes if node not in unknown], pauses.is_paused(self._dataset)
+        steps = plan(known, of_nodes, actions, policy.allowed, room, time.time(), is_audited)
         return _State(nodes, of_nodes, actions, steps, limit, troubles)
 
     def _verdicts(self) -> tuple[Status, Fleet] | None:

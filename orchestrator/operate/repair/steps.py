@@ -16,6 +16,7 @@ from orchestrator.words import age, count, some_of
 CURES = ("reset-gpu", "reboot")
 LIMITS_S = {"reset-gpu": 600, "reboot": 1800, "test": 7200}
 FRESH_S = 3600  # older evidence justifies neither a cure nor a return to service
+JOBS_WAIT_S = 86400  # after the drain. A person is then told of the jobs that still run
 ATTEMPTS = 3  # of a cure that is cut short; and of tests, before they are an hour apart
 
 
@@ -41,12 +42,15 @@ def plan(
     allowed: Collection[str],
     limit: int,
     now: float,
+    is_audited: bool = False,
 ) -> list[Step]:
     """In the order in which they must be taken: a node that is resumed makes room for another."""
     steps = []
     for node in nodes:
         repair = _Repair(node, healths.get(node.name, Health()), actions.get(node.name, ()), allowed, now)
         if step := repair.next_step():
+            if is_audited and step.name in (*CURES, "test", "resume"):
+                step = Step(node, "wait", f"its {step.name} follows the nightly audit", step.incidents)
             steps.append(step)
     new = [step for step in steps if step.name == "drain" and not step.node.is_ours]
     steps = [step for step in steps if step not in new]
@@ -118,9 +122,14 @@ class _Repair:
             return self._step("drain", faults[0].message if faults else "it has yet to pass under load")
         if not (last := self._taken[-1]).outcome:
             return self._step("wait", f"its {last.step} began {age(self._now - last.at)} ago")
-        if node.jobs:
-            return self._step("wait", f"it runs {count(len(node.jobs), 'job')}: {some_of(node.jobs)}")
-        return self._once_idle(last)
+        return self._while_busy() if node.jobs else self._once_idle(last)
+
+    def _while_busy(self) -> Step:
+        jobs = f"{count(len(self._node.jobs), 'job')}: {some_of(self._node.jobs)}"
+        if self._now - self._began_at < JOBS_WAIT_S:
+            return self._step("wait", f"it runs {jobs}")
+        cure = "It counts towards --max-out, and its repair goes on once it is idle. `repair` ends no job."
+        return self._step("person", f"over {JOBS_WAIT_S // 3600} hours after its drain it still runs {jobs}. {cure}")
 
     def _in_service(self) -> Step | None:
         if faults := self._health.faults:
