@@ -71,12 +71,12 @@ def warm_up(cases: list[AttentionCase], device: Device) -> None:
 
 
 def rehearse(cases: list[AttentionCase], device: Device, away: Away) -> None:
-    """cuDNN takes a second to build each shape's kernel. It does so too while a graph is recorded, which runs none."""
-    import torch
+    """cuDNN takes a second to build each shape's kernel."""
+    from tasks.shared import graphs
 
     with away():
         for case in cases:
-            with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+            with graphs.not_running():
                 prepare(case, device).step()
 
 

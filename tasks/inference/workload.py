@@ -13,7 +13,6 @@ from tasks.inference.library import Library
 from tasks.inference.shapes import BUILT_IN, CHECKED, Sizes, sizes_of
 from tasks.shared import graphs, models
 from tasks.shared.training import usable_bytes
-from tasks.shared.triton_compiling import away_while_compiling
 from tasks.spec import GIB, Away, Device, Unavailable, Unsupported, Workload, WrongResult
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
@@ -158,12 +157,12 @@ def _recorded_if_possible(step: Callable[[], torch.Tensor], device: Device) -> t
 
 @torch.no_grad()
 def rehearse(cases: list[InferenceCase], device: Device, away: Away) -> None:
-    """Takes each step on two layers of the model, and is away from the device while Triton compiles."""
+    """Builds each step's kernels on two layers of the model, away from the device."""
     for case in cases:
         if case.model in BUILT_IN and device.kind == "cuda":
             config = _config(case.model, num_hidden_layers=2)
             model = models.build(config, None, "cuda", TORCH_DTYPES[case.dtype or ""]).eval()
-            text = _text(case, model)
-            with away_while_compiling(away):
-                _step(case, _runner(case, model, device), text)[0]()
+            text, runner = _text(case, model), _runner(case, model, device)
             _reference(model, text)
+            with away(), graphs.not_running():
+                _step(case, runner, text)[0]()

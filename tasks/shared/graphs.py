@@ -21,6 +21,11 @@ class Recorded:
         return self._output
 
 
+def not_running() -> torch.cuda.graph:
+    """Libraries build and load the kernels that are called within, and none of them runs."""
+    return torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed")
+
+
 @contextmanager
 def noting_waits() -> Iterator[list[object]]:
     """A step that waits for the device, as to route tokens on the host, cannot be recorded."""

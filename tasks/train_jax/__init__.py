@@ -150,7 +150,7 @@ def describe(settings: Settings, device: Device) -> Training:
     values["sequence"] = settings.sequence or (128 if on_cpu else 1024)
     described = Training(**values)
     if settings.attention == "fastest":
-        is_fused = device.capability == (9, 0) and described.dtype == "bf16" and described.vocabulary >= 1024
+        is_fused = device.capability == (9, 0) and described.dtype == "bf16"
         described = replace(described, attention=_fastest_attention(described, device), is_fused=is_fused)
 
     def needs(batch: int) -> int:

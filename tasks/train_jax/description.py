@@ -35,7 +35,7 @@ class Training:
     sequence: int
     micro_batch: int
     accumulation: int
-    is_fused: bool = False  # our kernels compute the loss and, where it fits them, the MLP
+    is_fused: bool = False  # our kernels compute the loss and the MLP, where these fit their tiles
 
     @property
     def head_size(self) -> int:

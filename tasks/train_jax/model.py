@@ -19,8 +19,8 @@ class Gpt(nn.Module):
     t: Training
 
     @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        """One row of logits for each token, with columns of padding after the vocabulary's."""
+    def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A row for each token, and one for each word with padding after them. Their products are the logits."""
         t, dtype = self.t, DTYPES[self.t.dtype]
 
         def table(name: str, rows: int) -> jax.Array:
@@ -36,7 +36,7 @@ class Gpt(nn.Module):
         if t.norm_position == "before":
             x = _norm(t)(x)
         head = embedding if t.tied_embeddings else table("head", t.vocabulary)
-        return x @ jnp.pad(head.astype(dtype), ((0, -t.vocabulary % ALIGNMENT), (0, 0))).T
+        return x, jnp.pad(head.astype(dtype), ((0, -t.vocabulary % ALIGNMENT), (0, 0)))
 
 
 class Block(nn.Module):
@@ -85,8 +85,10 @@ def _kernels() -> ModuleType:
     return in_jax
 
 
-def loss_of(t: Training, logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return (_kernels().cross_entropy if t.is_fused else cross_entropy)(logits, labels, t.vocabulary)
+def loss_of(t: Training, x: jax.Array, words: jax.Array, labels: jax.Array) -> jax.Array:
+    if t.is_fused and _kernels().fits_tiles(*x.shape, len(words)):
+        return _kernels().head_loss(x, words, labels, t.vocabulary)
+    return cross_entropy(x @ words.T, labels, t.vocabulary)
 
 
 def _dense(t: Training, outputs: int) -> nn.Module:

@@ -91,7 +91,8 @@ def loss_and_gradients(t: Training, params: Any, tokens: jax.Array) -> tuple[jax
 
     @jax.value_and_grad
     def scaled(params: Any, rows: jax.Array) -> jax.Array:
-        return scale * loss_of(t, Gpt(t).apply(params, rows[:, :-1]), rows[:, 1:].ravel())
+        x, words = Gpt(t).apply(params, rows[:, :-1])
+        return scale * loss_of(t, x, words, rows[:, 1:].ravel())
 
     def add(total: Any, rows: jax.Array) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, scaled(params, rows)), None

@@ -3,17 +3,15 @@
 torch.compile leaves a fifth of the step to kernels that only move activations. These move half as many bytes.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from fleet_kernels.gpt2 import gelu_product, layer_norm
+from fleet_kernels.gpt2 import gelu_product, head, layer_norm
 from fleet_kernels.gpt2.joining import joined
 
 Gradients = dict[torch.Tensor, torch.Tensor]  # by parameter
-Loss = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # from the logits to the loss and their gradient
 
 
 class _Kept(NamedTuple):
@@ -28,8 +26,9 @@ class _Kept(NamedTuple):
 
 
 @torch.no_grad()
-def loss_and_gradients(model: Any, tokens: torch.Tensor, loss_of: Loss) -> tuple[torch.Tensor, Gradients]:
-    """For a model with no dropout."""
+def loss_and_gradients(model: Any, text: torch.Tensor, vocabulary: int) -> tuple[torch.Tensor, Gradients]:
+    """For a model with no dropout. Each row of `text` has one token more than a sequence."""
+    tokens, labels = text[:, :-1], text[:, 1:].flatten()
     decoder, (batch, sequence) = model.transformer, tokens.shape
     words, places = decoder.wte.weight, decoder.wpe.weight
     stream, update, kept = decoder.wte(tokens).flatten(0, 1), places[:sequence].repeat(batch, 1), []
@@ -38,15 +37,14 @@ def loss_and_gradients(model: Any, tokens: torch.Tensor, loss_of: Loss) -> tuple
         stream = own.second_norm.stream
         kept.append(own)
     last = layer_norm.forward(stream, update, decoder.ln_f)
-    loss, of_logits = loss_of(last.out @ words.T)
+    loss, upstream, of_words = head.loss_and_gradients(last.out, words, labels, vocabulary)
 
-    gradients, upstream, of_stream = {words: of_logits.T @ last.out}, of_logits @ words, torch.zeros_like(stream)
-    del of_logits
+    gradients, of_stream = {words: of_words}, torch.zeros_like(stream)
     of_bias = _through_norm(decoder.ln_f, upstream, of_stream, last, gradients)
     for layer in reversed(decoder.h):
         gradients[layer.mlp.c_proj.bias] = of_bias
         of_bias = _backward(layer, of_stream, kept.pop(), gradients)
-    gradients[words] += torch.ops.aten.embedding_dense_backward(of_stream, tokens.flatten(), len(words), -1, False)
+    gradients[words].index_add_(0, tokens.flatten(), of_stream)
     gradients[places] = torch.zeros_like(places)
     gradients[places][:sequence] = of_stream.unflatten(0, (batch, sequence)).sum(0)
     return loss, gradients
@@ -56,13 +54,17 @@ def _forward(layer: Any, stream: torch.Tensor, update: torch.Tensor, batch: int)
     """Gives the update that the next norm adds to the stream."""
     attention, mlp = layer.attn, layer.mlp
     first = layer_norm.forward(stream, update, layer.ln_1)
-    together = attention.c_attn(first.out).view(batch, -1, 3, attention.num_heads, attention.head_dim)
-    qkv = [part.transpose(1, 2).detach().requires_grad_() for part in together.unbind(2)]
-    with torch.enable_grad():
-        mixed = scaled_dot_product_attention(*qkv, is_causal=True)
+    qkv, mixed = attend(attention.c_attn(first.out).view(batch, -1, 3, attention.num_heads, attention.head_dim))
     second = layer_norm.forward(first.stream, attention.c_proj(_as_rows(mixed)), layer.ln_2)
     activations, slopes = gelu_product.forward(second.out, mlp.c_fc.weight, mlp.c_fc.bias)
     return mlp.c_proj(activations), _Kept(first, qkv, mixed, second, activations, slopes)
+
+
+@torch.enable_grad()
+def attend(together: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Gives the queries, keys and values apart, and attention's output."""
+    qkv = [part.transpose(1, 2).detach().requires_grad_() for part in together.unbind(2)]
+    return qkv, scaled_dot_product_attention(*qkv, is_causal=True)
 
 
 def _backward(layer: Any, of_stream: torch.Tensor, kept: _Kept, gradients: Gradients) -> torch.Tensor:

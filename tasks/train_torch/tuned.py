@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, GradientCheckpointingLayer, PreTrainedModel
+from transformers import AttentionInterface, GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tasks.shared import graphs, inductor
@@ -43,19 +43,18 @@ class TunedStep:
         self._optimizer.step(gradients)
         return loss
 
-    def _loss(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return loss_and_gradient(logits, self._tokens[:, 1:].flatten(), self._vocabulary)
-
     def _compiled_gradients(self) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         logits = self._model(input_ids=self._tokens[:, :-1]).logits
-        loss, gradient = self._loss(logits.detach().flatten(0, 1))
+        loss, gradient = loss_and_gradient(
+            logits.detach().flatten(0, 1), self._tokens[:, 1:].flatten(), self._vocabulary
+        )
         parameters = self._optimizer.parameters
         return loss, torch.autograd.grad(logits, parameters, gradient.view_as(logits), materialize_grads=True)
 
     def _fused_gradients(self) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         from tasks.train_torch.fused_gpt2 import loss_and_gradients
 
-        loss, gradients = loss_and_gradients(self._model, self._tokens[:, :-1], self._loss)
+        loss, gradients = loss_and_gradients(self._model, self._tokens, self._vocabulary)
         return loss, [gradients[parameter] for parameter in self._optimizer.parameters]
 
     def _compile(self) -> torch.Tensor:
@@ -69,6 +68,16 @@ class TunedStep:
             loss = self._train()
         self._run, self.uses_graph = self._train if waits else graphs.Recorded(self._train), not waits
         return loss
+
+
+def build_fused_attention(config: PreTrainedConfig, batch: int, sequence: int) -> None:
+    """cuDNN takes most of a second over each shape's kernels."""
+    from tasks.train_torch.fused_gpt2 import attend
+
+    with graphs.not_running(), sdpa_kernel(_ATTENTION, set_priority=True):
+        together = torch.empty(batch, sequence, 3 * config.n_embd, dtype=torch.bfloat16, device="cuda")
+        qkv, mixed = attend(together.unflatten(2, (3, config.n_head, -1)))
+        torch.autograd.grad(mixed, qkv, torch.empty_like(mixed))
 
 
 def loss_and_gradient(logits: torch.Tensor, labels: torch.Tensor, vocabulary: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -17,7 +17,7 @@ from tasks.spec import GIB, Away, Device, Unavailable, Unsupported, Workload
 from tasks.train_torch.case import FILL_SEQUENCE, TrainingCase
 from tasks.train_torch.eager import Step, eager_step
 from tasks.train_torch.sizes import GPT2, needed_bytes, step_flops
-from tasks.train_torch.tuned import TunedStep
+from tasks.train_torch.tuned import TunedStep, build_fused_attention
 
 
 class RandomBatches(IterableDataset):
@@ -42,7 +42,7 @@ def workload(case: TrainingCase, device: Device) -> Workload:
         batch, sequence = batch_shape(case, sizes, device)
         model = build(config, case.model if case.pretrained else None, device.torch_device)
         mode_step: Step = (
-            TunedStep(model, batch, sequence, is_fused=not (case.model or case.dropout) and device.capability == (9, 0))
+            TunedStep(model, batch, sequence, _is_fused(case, device))
             if case.mode == "tuned"
             else eager_step(model, device.torch_device, case.dtype)
         )
@@ -89,6 +89,9 @@ def workload(case: TrainingCase, device: Device) -> Workload:
 
 def rehearse(cases: list[TrainingCase], device: Device, away: Away) -> None:
     by_shape = {case.batch_shape: case for case in cases}
+    with away():
+        for case in (each for each in by_shape.values() if _is_fused(each, device)):
+            build_fused_attention(load_config(None, 0), *batch_shape(case, GPT2, device))
     with away_while_compiling(away):
         inductor.rehearse(by_shape, lambda shape: workload(by_shape[shape], device).step(), away)
 
@@ -102,6 +105,10 @@ def batch_shape(case: TrainingCase, sizes: ModelSizes, device: Device) -> tuple[
     if case.model and needs(batch) > (usable := training.usable_bytes(device)):
         raise Unsupported(f"needs {needs(batch) / GIB:.1f} GiB, and {usable / GIB:.1f} GiB are usable")
     return batch, sequence
+
+
+def _is_fused(case: TrainingCase, device: Device) -> bool:
+    return not (case.model or case.dropout) and device.capability == (9, 0)
 
 
 def _blaming_a_named_model(case: TrainingCase) -> AbstractContextManager[None]:

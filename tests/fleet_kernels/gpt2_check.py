@@ -5,7 +5,6 @@ import copy
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from fleet_kernels.cross_entropy import loss_and_gradient
 from tasks.train_torch.fused_gpt2 import loss_and_gradients
 
 
@@ -13,15 +12,15 @@ def errors_of_gpt2(torch_device, dtype, width=192, batch=3, sequence=47):
     """Relative: of the loss, and of each parameter's gradient."""
     torch.manual_seed(0)
     still = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
-    config = GPT2Config(n_embd=width, n_head=width // 64, n_layer=2, vocab_size=128, initializer_range=0.05, **still)
+    config = GPT2Config(n_embd=width, n_head=width // 64, n_layer=2, vocab_size=384, initializer_range=0.05, **still)
     model = GPT2LMHeadModel(config).to(torch_device, dtype)
     for vector in (each.data for each in model.parameters() if each.ndim == 1):
         vector += 0.2 * torch.randn_like(vector)
-    exact, text = copy.deepcopy(model).float(), torch.randint(128, (batch, sequence + 1), device=torch_device)
+    exact, text = copy.deepcopy(model).float(), torch.randint(301, (batch, sequence + 1), device=torch_device)
     labels = text[:, 1:].flatten()
-    expected = torch.nn.functional.cross_entropy(exact(text[:, :-1]).logits.flatten(0, 1), labels)
+    expected = torch.nn.functional.cross_entropy(exact(text[:, :-1]).logits.flatten(0, 1)[:, :301], labels)
     expected.backward()
-    loss, gradients = loss_and_gradients(model, text[:, :-1], lambda logits: loss_and_gradient(logits, labels, 128))
+    loss, gradients = loss_and_gradients(model, text, 301)
     pairs = zip(model.named_parameters(), exact.parameters(), strict=True)
     errors = {name: (gradients[ours] - theirs.grad).norm() / theirs.grad.norm() for (name, ours), theirs in pairs}
     return {name: error.item() for name, error in (errors | {"loss": abs(loss / expected - 1)}).items()}

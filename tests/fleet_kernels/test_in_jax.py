@@ -28,13 +28,19 @@ def worst_error(ours, plain, *inputs):
 
 
 def test_the_loss_leaves_out_the_columns_of_padding(interpret=True):
-    labels = jnp.array([0, 1100, 1249, 7])
+    labels = jnp.arange(384) * 7 % 250
 
-    def plain(logits):
-        return -jax.nn.log_softmax(logits[:, :1250])[jnp.arange(4), labels].mean()
+    def plain(x, words):
+        return -jax.nn.log_softmax(jnp.matmul(x, words[:250].T, precision="highest"))[jnp.arange(384), labels].mean()
 
-    logits = drawn((4, 1280), scale=3)
-    assert worst_error(lambda logits: in_jax.cross_entropy(logits, labels, 1250, interpret), plain, *logits) < 0.005
+    inputs = drawn((384, 128), (256, 128), scale=0.6)
+    assert worst_error(lambda *both: in_jax.head_loss(*both, labels, 250, interpret), plain, *inputs) < 0.005
+
+
+def test_a_huge_logit_leaves_the_loss_finite_and_a_nan_does_not(interpret=True):
+    (x, words), labels = drawn((128, 64), (128, 64), scale=10), jnp.arange(128)
+    assert 60 < in_jax.head_loss(x, words, labels, 128, interpret) < 72
+    assert jnp.isnan(in_jax.head_loss(x, words.at[127, 0].set(jnp.nan), labels // 2, 128, interpret))
 
 
 def test_the_mlp_and_its_four_gradients(interpret=True):
@@ -48,10 +54,11 @@ def test_the_mlp_and_its_four_gradients(interpret=True):
 
 
 @pytest.mark.gpu
-def test_both_agree_on_the_gpu():
+def test_all_agree_on_the_gpu():
     program = (
         "import tests.fleet_kernels.test_in_jax as t\n"
-        "t.test_the_loss_leaves_out_the_columns_of_padding(False); t.test_the_mlp_and_its_four_gradients(False)"
+        "t.test_the_loss_leaves_out_the_columns_of_padding(False); t.test_the_mlp_and_its_four_gradients(False)\n"
+        "t.test_a_huge_logit_leaves_the_loss_finite_and_a_nan_does_not(False)"
     )
     env = os.environ | {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     done = subprocess.run([sys.executable, "-c", program], cwd=PROJECT, env=env, capture_output=True, text=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -134,7 +135,7 @@ def test_accumulated_gradients_are_those_of_the_whole_batch(quickly):
 
     def plain_loss(params):
         rows = tokens.reshape(4, 17)
-        logits = model.Gpt(t).apply(params, rows[:, :-1])[:, :100]
+        logits = jnp.inner(*model.Gpt(t).apply(params, rows[:, :-1]))[:, :100]
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:].ravel()).mean()
 
     def ours_and_plain(params):
@@ -147,7 +148,7 @@ def test_accumulated_gradients_are_those_of_the_whole_batch(quickly):
 def test_no_token_sees_a_later_one(quickly):
     t = described(*LLAMA)
     params, tokens = step.random_parameters(t, np.asarray), np.arange(16)[None]
-    apply = jax.jit(model.Gpt(t).apply, compiler_options=quickly)
+    apply = jax.jit(lambda *given: model.Gpt(t).apply(*given)[0], compiler_options=quickly)
     changed = np.any(apply(params, tokens) != apply(params, np.where(tokens == 9, 50, tokens)), axis=1)
     assert changed.tolist() == [False] * 9 + [True] * 7
 

@@ -1,6 +1,7 @@
 """The loss and the MLP of a GPT as Pallas kernels, with their gradients. XLA's own make several passes over each."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pl_triton
 
+from fleet_kernels.gpt2 import LOG2_E, MOST_BITS
+
 ROWS, COLUMNS, DEPTH, WARPS, STAGES = 128, 128, 64, 8, 3  # of a product's tile: the fastest of 6 on an H200
-_LOGITS_AT_ONCE = 8192
-_LEAST = -1e30
+BAND = 32  # tiles of the head's rows, which stay in the L2 cache while the words pass
 
 
 def _call(kernel: Any, results: Any, grid: tuple[int, ...], warps: int, interpret: bool, **more: Any) -> Any:
@@ -18,54 +20,44 @@ def _call(kernel: Any, results: Any, grid: tuple[int, ...], warps: int, interpre
     return pl.pallas_call(kernel, results, grid=grid, compiler_params=options, interpret=interpret, **more)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def cross_entropy(logits: jax.Array, labels: jax.Array, vocabulary: int, interpret: bool = False) -> jax.Array:
-    """The mean over the rows, of the first `vocabulary` columns."""
-    return _loss_and_gradient(logits, labels, vocabulary, interpret)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def head_loss(x: jax.Array, words: jax.Array, labels: jax.Array, vocabulary: int, interpret: bool = False) -> jax.Array:
+    """The mean cross-entropy of `x @ words.T` over the first `vocabulary` columns, by the method of head.py."""
+    return _head_forward(x, words, labels, vocabulary, interpret)[0]
 
 
-def _loss_and_gradient(logits: jax.Array, labels: jax.Array, vocabulary: int, interpret: bool) -> tuple:
-    """A row stays in the L2 cache between its two passes, and its gradient takes its place."""
-    rows, width = logits.shape
-    block = min(_LOGITS_AT_ONCE, 1 << width.bit_length() - 1)
+def _head_forward(x: jax.Array, words: jax.Array, labels: jax.Array, vocabulary: int, interpret: bool) -> tuple:
+    band = math.gcd(len(x) // ROWS, BAND)
 
-    def one_row(logits: Any, labels: Any, losses: Any, gradient: Any) -> None:
-        row = pl.program_id(0)
-        label = labels[row]
+    def product(x: Any, words: Any, picked: Any, odds: Any, sums: Any) -> None:
+        down, across = pl.program_id(2) * band + pl.program_id(0), pl.program_id(1)
+        logits, rows, columns = _tile(x, words, down, across, is_transposed=True)
+        bits = logits * LOG2_E - (picked[rows] * LOG2_E)[:, None]
+        powers = jnp.exp2(jnp.where(bits > MOST_BITS, MOST_BITS, bits))  # Pallas' minimum would swallow a NaN
+        powers = jnp.where(across * COLUMNS + jnp.arange(COLUMNS)[None, :] < vocabulary, powers, 0)
+        odds[rows, columns] = powers.astype(odds.dtype)
+        sums[across, rows] = powers.sum(1)
 
-        def scores_from(start: int) -> tuple[jax.Array, jax.Array]:
-            columns = start + jnp.arange(block)
-            if start + block <= vocabulary:
-                return columns, logits[row, pl.ds(start, block)].astype(jnp.float32)
-            return columns, pl_triton.load(logits.at[row, columns], mask=columns < vocabulary, other=_LEAST).astype(
-                jnp.float32
-            )
-
-        # A maximum and a sum for each group of 8 columns, which one thread holds: the loop needs no barrier.
-        tops, sums = jnp.full(block // 8, _LEAST), jnp.zeros(block // 8)
-        for start in range(0, width, block):
-            scores = scores_from(start)[1].reshape(-1, 8)
-            higher = jnp.maximum(tops, scores.max(1))
-            tops, sums = higher, sums * jnp.exp(tops - higher) + jnp.exp(scores - higher[:, None]).sum(1)
-        log_sum = tops.max() + jnp.log((sums * jnp.exp(tops - tops.max())).sum())
-        losses[row] = log_sum - logits[row, label].astype(jnp.float32)
-        if not interpret:
-            pl_triton.debug_barrier()  # every thread has read the label's logit before one overwrites it
-        for start in reversed(range(0, width, block)):
-            columns, scores = scores_from(start)
-            error = (jnp.exp(scores - log_sum) - (columns == label)) * (1 / rows)
-            pl_triton.store(gradient.at[row, columns], error.astype(gradient.dtype), mask=columns < width)
-
-    results = jax.ShapeDtypeStruct((rows,), jnp.float32), jax.ShapeDtypeStruct(logits.shape, logits.dtype)
-    losses, gradient = _call(one_row, results, (rows,), 16, interpret, input_output_aliases={0: 1})(logits, labels)
-    return losses.mean(), gradient
+    grid = band, len(words) // COLUMNS, len(x) // ROWS // band
+    results = jax.ShapeDtypeStruct((len(x), len(words)), x.dtype), jax.ShapeDtypeStruct((grid[1], len(x)), jnp.float32)
+    picked = (x.astype(jnp.float32) * words[labels]).sum(1)
+    odds, sums = _call(product, results, grid, WARPS, interpret)(x, words, picked)
+    totals = sums.sum(0)
+    odds = odds.at[jnp.arange(len(x)), labels].set((1 - totals).astype(odds.dtype), unique_indices=True)
+    return jnp.log(totals).mean(), (x, words, odds, totals)
 
 
-cross_entropy.defvjp(_loss_and_gradient, lambda _, __, gradient, scale: (gradient * scale.astype(gradient.dtype), None))
+def _head_backward(_: int, __: bool, kept: tuple, upstream: jax.Array) -> tuple:
+    x, words, odds, totals = kept
+    scales = (upstream / totals / len(x))[:, None]
+    return (odds @ words * scales).astype(x.dtype), odds.T @ (x * scales).astype(x.dtype), None
 
 
-def fits_tiles(rows: int, width: int, mlp_width: int) -> bool:
-    return rows % ROWS == 0 and width % DEPTH == 0 and mlp_width % COLUMNS == 0
+head_loss.defvjp(_head_forward, _head_backward)
+
+
+def fits_tiles(rows: int, width: int, outputs: int) -> bool:
+    return rows % ROWS == 0 and width % DEPTH == 0 and outputs % COLUMNS == 0
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -74,9 +66,9 @@ def gelu_mlp(x: jax.Array, up: jax.Array, bias: jax.Array, down: jax.Array, inte
     return _mlp_forward(x, up, bias, down, interpret)[0]
 
 
-def _tile(a: Any, b: Any, is_transposed: bool) -> tuple[jax.Array, Any, Any]:
-    """This program's part of `a @ b`, or of `a @ b.T`, and its rows and columns."""
-    rows, columns = pl.ds(pl.program_id(1) * ROWS, ROWS), pl.ds(pl.program_id(0) * COLUMNS, COLUMNS)
+def _tile(a: Any, b: Any, down: jax.Array, across: jax.Array, is_transposed: bool) -> tuple[jax.Array, Any, Any]:
+    """One tile of `a @ b`, or of `a @ b.T`, and its rows and columns."""
+    rows, columns = pl.ds(down * ROWS, ROWS), pl.ds(across * COLUMNS, COLUMNS)
 
     def add(step: jax.Array, sums: jax.Array) -> jax.Array:
         depth = pl.ds(step * DEPTH, DEPTH)
@@ -96,7 +88,7 @@ def _tanh(x: jax.Array) -> jax.Array:
 
 def _mlp_forward(x: jax.Array, up: jax.Array, bias: jax.Array, down: jax.Array, interpret: bool) -> tuple:
     def product(x: Any, up: Any, bias: Any, activations: Any, slopes: Any) -> None:
-        sums, rows, columns = _tile(x, up, is_transposed=False)
+        sums, rows, columns = _tile(x, up, pl.program_id(1), pl.program_id(0), is_transposed=False)
         # GPT-2's GELU is z (1 + tanh(√(2/π) (z + 0.044715 z³))) / 2.
         z = sums + bias[columns].astype(jnp.float32)[None, :]
         gate = 0.5 + 0.5 * (jnp.tanh if interpret else _tanh)(z * (0.7978845608 + 0.0356774081 * z * z))
@@ -115,7 +107,7 @@ def _mlp_backward(interpret: bool, kept: tuple, upstream: jax.Array) -> tuple:
     x, up, down, activations, slopes = kept
 
     def product(upstream: Any, down: Any, slopes: Any, of_hidden: Any, column_sums: Any) -> None:
-        sums, rows, columns = _tile(upstream, down, is_transposed=True)
+        sums, rows, columns = _tile(upstream, down, pl.program_id(1), pl.program_id(0), is_transposed=True)
         sums *= slopes[rows, columns].astype(jnp.float32)
         of_hidden[rows, columns] = sums.astype(of_hidden.dtype)
         column_sums[pl.program_id(1), columns] = sums.sum(0)
