@@ -46,7 +46,7 @@ def run(
     from orchestrator.launch.head_start import started_early
 
     began_at = time.time()
-    with contextlib.nullcontext() if dry_run or address or cluster else started_early():
+    with contextlib.nullcontext() if dry_run or cluster else started_early(address):
         run_id, plan = plan_run(
             results,
             resume,

@@ -1,7 +1,6 @@
 """The Ray task that runs one family on a node, and the mailbox through which it reports as it goes."""
 
 import functools
-import os
 import threading
 import time
 from collections import defaultdict
@@ -10,8 +9,7 @@ from typing import Any
 
 import ray
 
-from orchestrator.worker.fork_server import lasting_fork_server
-from orchestrator.worker.forks import SERVER_VARIABLE
+from orchestrator.worker.fork_server import with_fork_server
 from orchestrator.worker.jobs import CaseResult, Job, NodeReport, Rendezvous
 from orchestrator.worker.supervisor import may_fork, run_family
 
@@ -79,17 +77,10 @@ def run_on_node(job: Job, number: int, mailbox: Any) -> NodeReport:
     await_partners = functools.partial(_await_partners, job, mailbox)
     threading.Thread(target=beat, daemon=True).start()
     try:
-        job = _with_fork_server(job)
+        job = replace(job, env=with_fork_server(job.env)) if may_fork(job) else job
         return run_family(job, lambda result: mailbox.post.remote(number, result), await_partners, await_all)
     finally:
         done.set()
-
-
-def _with_fork_server(job: Job) -> Job:
-    """An embedded Ray has one already. On a cluster only CPUs get one, since it has not been tried with GPUs there."""
-    if SERVER_VARIABLE in os.environ or not (job.on_cpus and may_fork(job)):
-        return job
-    return replace(job, env={**job.env, SERVER_VARIABLE: lasting_fork_server(*job.env.items())})
 
 
 def _await_partners(job: Job, mailbox: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +21,13 @@ from orchestrator.worker.faults import describe_traceback
 from orchestrator.worker.inventory import take_inventory
 
 
-def survey(plan: Plan, expected: ExpectedHosts, note: Callable[[str], None]) -> list[Host]:
+def survey(
+    plan: Plan, expected: ExpectedHosts, note: Callable[[str], None], forks_env: Mapping[str, str | None] | None = None
+) -> list[Host]:
     """The hosts that the plan covers, each with its devices. One that cannot be asked has a stand-in."""
     joined, absent = _wait_for_hosts(plan, expected, note)
     _require_matches("--host", plan.hosts, [n for h in joined for n in (h.name, h.hostname, h.address)] + absent)
-    hosts = _take_inventories([host for host in joined if host.matches(plan.hosts)], plan)
+    hosts = _take_inventories([host for host in joined if host.matches(plan.hosts)], plan, forks_env)
     if plan.accelerators:
         devices = [found.device for host in hosts for found in host.devices]
         _require_matches("--accelerator", plan.accelerators, [name for d in devices for name in (d.model, d.name)])
@@ -91,10 +93,10 @@ def _address_of(name: str) -> str | None:
         return None
 
 
-def _take_inventories(hosts: list[Host], plan: Plan) -> list[Host]:
+def _take_inventories(hosts: list[Host], plan: Plan, forks_env: Mapping[str, str | None] | None) -> list[Host]:
     ask = ray.remote(num_cpus=0, max_retries=0)(take_inventory)
     timeout_s = plan.limits.discovery_timeout_s
-    arguments = timeout_s, any(planned.family.has_cases for planned in plan.families)
+    arguments = timeout_s, any(planned.family.has_cases for planned in plan.families), forks_env
     answers = [ask.options(label_selector={"ray.io/node-id": host.node_id}).remote(*arguments) for host in hosts]
     if answers:
         ray.wait(answers, num_returns=len(answers), timeout=timeout_s + plan.limits.silence_s)

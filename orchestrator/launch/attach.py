@@ -5,7 +5,6 @@ import importlib.util
 import os
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +27,9 @@ def runtime_environment(plan: Plan) -> dict[str, Any]:
     return {"py_modules": paths, "excludes": ["__pycache__"], "env_vars": dict(SHOW_ACCELERATORS)}
 
 
-@contextlib.contextmanager
-def attached_ray(address: str, plan: Plan) -> Iterator[Mapping[str, str | None]]:
+def join(address: str, plan: Plan) -> None:
+    """Until this process ends. The cluster then ends the job's workers, and `ray.shutdown` would only take longer."""
     _require_listening(address)
-    import numpy  # noqa: F401  # it sets a variable, which is unsafe once Ray's threads read the environment
     import ray
 
     runtime_env = None if SHIPPED_VARIABLE in os.environ else runtime_environment(plan)
@@ -41,10 +39,6 @@ def attached_ray(address: str, plan: Plan) -> Iterator[Mapping[str, str | None]]
             ray.init(address, log_to_driver=False, runtime_env=runtime_env)
     except Exception as error:  # a wrong token, a different version, no node on this machine: each has its own type
         raise UsageError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:400]}") from None
-    try:
-        yield {}
-    finally:
-        ray.shutdown()
 
 
 def _require_listening(address: str) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.launch.embedded import embedded_ray, import_ray
+from orchestrator.launch.preload import importing_meanwhile
 from orchestrator.worker.processes import attach, await_log, await_turn
 
 if TYPE_CHECKING:
@@ -39,9 +40,11 @@ def main(request: bytes, address: str | None, send: Callable[[object], None]) ->
 def _ray(request: bytes, address: str | None) -> contextlib.AbstractContextManager[Mapping[str, str | None]]:
     if not address:
         return embedded_ray(meanwhile=_import_our_own)
-    from orchestrator.launch.attach import attached_ray
+    from orchestrator.launch.attach import join
 
-    return attached_ray(address, pickle.loads(request).plan)
+    with importing_meanwhile("orchestrator.launch.serving"):
+        join(address, pickle.loads(request).plan)
+    return contextlib.nullcontext({})
 
 
 def _import_our_own() -> None:
@@ -66,10 +69,13 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("orchestrator").setLevel(logging.INFO)
     sys.setswitchinterval(0.0002)  # a thread that imports would hold up each of our many short waits by 5 ms
-    expects_embedded, send = attach()
-    if expects_embedded:
-        with contextlib.suppress(Exception):  # it will fail again, where the run's log can say so
+    is_embedded, send = attach()
+    with contextlib.suppress(Exception):  # it will fail again, where the run's log can say so
+        if is_embedded:
             import_ray()
+        else:
+            import numpy  # noqa: F401  # it sets a variable, which is unsafe once Ray's threads read the environment
+            import ray  # noqa: F401
     await_log()
     request, address = await_turn()
     send(main(request, address, send))

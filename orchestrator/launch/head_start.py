@@ -1,11 +1,13 @@
-"""The two processes that a run on an embedded Ray waits for: the driver, which imports Ray, and the fork server, which
-imports torch once for all of the run's families. A command starts both before it knows that there is use for them."""
+"""The processes that a run waits for: the driver, which imports Ray, and for an embedded Ray the fork server, which
+imports torch once for all of the run's families. A command starts them before it knows that there is use for them."""
 
 import contextlib
+import os
 import secrets
 from collections.abc import Iterator
 
 from orchestrator.errors import UsageError
+from orchestrator.launch.running import running_rays
 from orchestrator.worker.bytecode import bytecode_variables
 from orchestrator.worker.fork_server import fork_server
 from orchestrator.worker.forks import SERVER_VARIABLE
@@ -16,49 +18,50 @@ _DRIVER = "orchestrator.launch.driver_program"
 
 class HeadStart:
     def __init__(self) -> None:
-        self._running = contextlib.ExitStack()
+        self._server = contextlib.ExitStack()
         self._driver: Process | None = None
+        self._is_embedded = False
 
-    def start(self) -> Process:
+    def start(self, is_embedded: bool, forks: bool = True) -> Process:
+        """Ray reads some of its settings as it is imported, so a driver is either for an embedded one or a cluster."""
+        if is_embedded != self._is_embedded:
+            self.end()
         if not self._driver:
-            env = _variables_of_a_run()
-            # The driver needs the same place as the server, and names what is wrong with it.
-            with contextlib.suppress(UsageError, OSError):
-                env[SERVER_VARIABLE] = self._running.enter_context(fork_server(env))
-            self._driver = Process(_DRIVER, True, env)
-            self._running.callback(self._driver.end)
+            env = {**bytecode_variables(), MARK_VARIABLE: secrets.token_hex(8)}
+            if is_embedded and forks:
+                # The driver needs the same place as the server, and names what is wrong with it.
+                with contextlib.suppress(UsageError, OSError):
+                    env[SERVER_VARIABLE] = self._server.enter_context(fork_server(env))
+            self._driver, self._is_embedded = Process(_DRIVER, is_embedded, env), is_embedded
+        if not forks:
+            self._server.close()
         return self._driver
 
     def end(self) -> None:
-        self._running.close()
-        self._driver = None
+        with self._server:
+            if driver := self._driver:
+                self._driver = None
+                driver.end()
 
     @contextlib.contextmanager
-    def driver(self, has_use: bool) -> Iterator[Process]:
-        """Yields a driver that waits for its request. Without use for the head start, it is a fresh one."""
+    def driver(self, is_embedded: bool, forks: bool) -> Iterator[Process]:
+        """Yields a driver that waits for its request."""
         try:
-            if not has_use:
-                self.end()
-                self._driver = Process(_DRIVER, False, _variables_of_a_run())
-                self._running.callback(self._driver.end)
-            yield self.start()
+            yield self.start(is_embedded, forks)
         finally:
             self.end()
-
-
-def _variables_of_a_run() -> dict[str, str | None]:
-    return {**bytecode_variables(), MARK_VARIABLE: secrets.token_hex(8)}
 
 
 _early: list[HeadStart] = []
 
 
 @contextlib.contextmanager
-def started_early() -> Iterator[None]:
+def started_early(address: str | None) -> Iterator[None]:
     """For the next run of this program to take over."""
     _early.append(early := HeadStart())
     try:
-        early.start()
+        address = address or os.environ.get("RAY_ADDRESS")
+        early.start(is_embedded=address == "local" if address else not running_rays()[0])
         yield
     finally:
         _early.clear()

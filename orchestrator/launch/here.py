@@ -30,8 +30,8 @@ STOP_LIMIT_S = 30.0
 
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
     cases = (case for planned in request.plan.families for case in planned.cases(EXAMPLE_DEVICE))
-    has_use = bool(request.run_id and not address and any(case.framework == "torch" for case in cases))
-    with _open_log(request) as log, interrupts.held(), head_start().driver(has_use) as process:
+    forks = bool(request.run_id and any(case.framework == "torch" for case in cases))
+    with _open_log(request) as log, interrupts.held(), head_start().driver(not address, forks) as process:
         process.move_output_to(log)
         process.give_turn((pickle.dumps(request), address))
         with importing_meanwhile("orchestrator.state.review") if request.run_id else contextlib.nullcontext():

@@ -5,12 +5,10 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
 from orchestrator.errors import UsageError
 from orchestrator.fleet.request import ExpectedHosts
 from orchestrator.launch.cluster_file import ClusterFile, read_cluster_file
-from orchestrator.worker.socket_folder import FOLDER_PREFIX
+from orchestrator.launch.running import running_rays
 
 DEFAULT_CLUSTER_FILE = Path("cluster.yaml")
 
@@ -39,7 +37,7 @@ def _choose(address: str | None, cluster_path: Path | None) -> Target:
     if address and "://" in address:
         raise UsageError(f"{address} is not of the form HOST:PORT: run on a node of that cluster, or use --cluster")
 
-    running, launched_from = _ray_on_this_machine()
+    running, launched_from = running_rays()
     if cluster and not address:
         head = cluster.provider.head_ip
         running = [each for each in running if head and (each.startswith(f"{head}:") or _is_loopback(head))]
@@ -68,25 +66,6 @@ def _choose(address: str | None, cluster_path: Path | None) -> Target:
 def _through_head(cluster: ClusterFile) -> Target:
     announcement = f"Using the cluster {cluster.cluster_name!r} of {cluster.path}, through its head"
     return Target(announcement, through_head_of=cluster, expected=cluster.expected())
-
-
-def _ray_on_this_machine() -> tuple[list[str], dict[str, Path]]:
-    """The addresses of running Rays, and by its address the cluster file of each that `ray up` started.
-
-    Ray's own note of its address outlives it, so we look at the processes.
-    """
-    addresses, launched_from = set(), {}
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or [""]
-        flags = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
-        is_embedded = Path(flags.get("--temp_dir", "")).name.startswith(FOLDER_PREFIX)  # in another run of ours
-        if words[0].endswith("/raylet") and "--gcs-address" in flags and not is_embedded:
-            addresses.add(flags["--gcs-address"])
-        if "--autoscaling-config" in flags and "--gcs-address" in flags:
-            path = Path(flags["--autoscaling-config"]).expanduser()
-            if os.access(path, os.R_OK):  # it may be in a container
-                launched_from[flags["--gcs-address"]] = path
-    return sorted(addresses), launched_from
 
 
 def _is_loopback(host: str) -> bool:

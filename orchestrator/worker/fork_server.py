@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from orchestrator.errors import UsageError
 from orchestrator.worker.bytecode import bytecode_variables
+from orchestrator.worker.forks import SERVER_VARIABLE
 from orchestrator.worker.processes import Process
 from orchestrator.worker.socket_folder import socket_folder
 
@@ -27,9 +28,14 @@ def fork_server(env: Mapping[str, str | None]) -> Iterator[str]:
             server.end()
 
 
+def with_fork_server(env: Mapping[str, str | None]) -> Mapping[str, str | None]:
+    """For a Ray worker. An embedded Ray has a server already. On a cluster it gets one, which ends with it."""
+    return env if SERVER_VARIABLE in os.environ else {**env, SERVER_VARIABLE: _lasting(*env.items())}
+
+
 @functools.cache
-def lasting_fork_server(*env: tuple[str, str | None]) -> str | None:
-    """One that ends with this process. None if there is no place for its socket."""
+def _lasting(*env: tuple[str, str | None]) -> str | None:
+    """None if there is no place for its socket."""
     try:
         path = _LASTING.enter_context(fork_server({**bytecode_variables(), **dict(env)}))
     except (UsageError, OSError):

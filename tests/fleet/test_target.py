@@ -24,7 +24,7 @@ EDITED = SHIPPED.replace("127.0.0.1", "127.0.0.2").replace("worker_ips: []", "wo
 def running(monkeypatch, tmp_path):
     """The addresses of the Rays on this machine."""
     addresses = []
-    monkeypatch.setattr(target, "_ray_on_this_machine", lambda: (addresses, {}))
+    monkeypatch.setattr(target, "running_rays", lambda: (addresses, {}))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.chdir(tmp_path)
