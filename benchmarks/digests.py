@@ -6,6 +6,7 @@ tests/tasks/test_digests.py flips a bit in each kind of kernel.
 """
 
 import multiprocessing
+import os
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +15,8 @@ from orchestrator.hardware import probe
 from orchestrator.plan.build import build_plan
 from orchestrator.worker import frameworks
 from orchestrator.worker.harness import run_case
+
+AT_ONCE = min(max(os.cpu_count() // 2, 2), 8)
 
 
 def one_run(_: int) -> list[tuple[str, str, str]]:
@@ -29,7 +32,7 @@ def one_run(_: int) -> list[tuple[str, str, str]]:
 
 if __name__ == "__main__":
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 50
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         seen = Counter(each for run in pool.map(one_run, range(runs)) for each in run)
     for (device, name, digest), times in sorted(seen.items()):
         print(f"{device}  {name:22} {digest}  in {times} of {runs} runs")

@@ -1,7 +1,7 @@
 """The wall time of a whole run with nothing compiled and then again, where that time goes, and how the rates repeat.
 
 python benchmarks/presets.py PRESET... [--runs 2] [--folder FOLDER] [--baseline CHECKOUT] [--baseline-runs 1]
-                             [--rest SECONDS]
+                             [--rest SECONDS] [--family NAME]...
 
 FOLDER keeps the dataset and the compile caches, so that a later call adds warm runs to the series.
 CHECKOUT is another version of this project. It has caches of its own, and each of its runs comes before one of ours.
@@ -36,10 +36,10 @@ def breakdown(rows: pd.DataFrame, started_at: pd.Timestamp) -> pd.DataFrame:
     return pd.DataFrame({"ok rows": families.value.count(), "seconds": total_s, **parts}).round(1)
 
 
-def time_one_run(preset: str, results: Path, rest_s: float) -> float:
+def time_one_run(preset: str, results: Path, rest_s: float, options: list[str]) -> float:
     time.sleep(rest_s)
     caches = "warm" if results.exists() else "cold"
-    rows, wall_s = product.run("--preset", preset, results=str(results))
+    rows, wall_s = product.run("--preset", preset, *options, results=str(results))
     run = Catalog(Dataset(results)).find(None)
     parts = breakdown(rows, pd.Timestamp(run.started_at))
     print(f"\n{preset} on {rows.accelerator.iloc[0]}, {caches} caches: {wall_s:.1f} s,", end=" ")
@@ -50,9 +50,9 @@ def time_one_run(preset: str, results: Path, rest_s: float) -> float:
     return wall_s
 
 
-def time_baseline(preset: str, results: Path, project: Path, rest_s: float) -> float:
+def time_baseline(preset: str, results: Path, project: Path, rest_s: float, options: list[str]) -> float:
     time.sleep(rest_s)
-    rows, wall_s = product.run("--preset", preset, results=str(results), project=project)
+    rows, wall_s = product.run("--preset", preset, *options, results=str(results), project=project)
     print(f"\n{preset} of {project}: {wall_s:.1f} s", rows.status.value_counts().to_dict())
     return wall_s
 
@@ -106,7 +106,9 @@ if __name__ == "__main__":
     parser.add_argument("--baseline", type=Path)
     parser.add_argument("--baseline-runs", type=int, default=1)
     parser.add_argument("--rest", type=float, default=0)
+    parser.add_argument("--family", action="append", default=[])
     arguments = parser.parse_args()
+    options = [f"--family={name}" for name in arguments.family]
     if arguments.baseline and arguments.baseline_runs > arguments.runs:
         parser.error("--baseline-runs may not exceed --runs, since each comes before one of ours")
     with tempfile.TemporaryDirectory() as temporary:
@@ -116,8 +118,10 @@ if __name__ == "__main__":
             for number in range(arguments.runs):
                 if arguments.baseline and number < arguments.baseline_runs:
                     results = use_caches_in(folder / "baseline")
-                    theirs_s.append(time_baseline(preset, results, arguments.baseline.resolve(), arguments.rest))
-                ours_s.append(time_one_run(preset, use_caches_in(folder), arguments.rest))
+                    theirs_s.append(
+                        time_baseline(preset, results, arguments.baseline.resolve(), arguments.rest, options)
+                    )
+                ours_s.append(time_one_run(preset, use_caches_in(folder), arguments.rest, options))
             if theirs_s:
                 print(f"{preset}: {ours_s[0]:.1f} s against {theirs_s[0]:.1f} s, or {ours_s[0] / theirs_s[0]:.2f}×")
             print_variation(folder / "results", folder / "baseline" / "results")

@@ -16,15 +16,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import psutil
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -208,44 +211,57 @@ def fleet(folder: Path, hosts: int = 512) -> None:
     print(f"with 15 days of them: {timed()}")
 
 
-def gpu(folder: Path, pairs: int = 5) -> None:
-    """A sustained GEMM varies by 0.4%, so it takes pairs to see 0.2%. Each side lasts a minute, and so has one poll."""
+def gpu(folder: Path, pairs: int = 6, side_s: int = 10) -> None:
+    """The GEMM never pauses, and pairs of short spells cancel its drift. Each watched spell has the service's start and
+    a whole poll, which otherwise comes once a minute."""
     import torch
 
     a, b = (torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    ends: list[float] = []  # of each 50 products
+    has_enough = threading.Event()
 
-    def tflops(seconds: float) -> float:
-        began, count = time.monotonic(), 0
-        while time.monotonic() - began < seconds:
+    def multiply() -> None:
+        while not has_enough.is_set():
             for _ in range(50):
                 torch.mm(a, b)
             torch.cuda.synchronize()
-            count += 50
-        return count * 2 * 8192**3 / (time.monotonic() - began) / 1e12
+            ends.append(time.monotonic())
+
+    def tflops(beside: contextlib.AbstractContextManager) -> float:
+        first, until = len(ends), time.monotonic() + side_s
+        with beside:
+            time.sleep(until - time.monotonic())
+        return 50 * 2 * 8192**3 / np.diff(ends[first:]).mean() / 1e12
 
     def show(what: str, url: str) -> None:
         readings = re.findall(r"^fleetmark_gpu_(\w+_ratio|power_watts)\{device=\"GPU 0\".* (\S+)$", scrape(url), re.M)
         print(f"{what}: " + ", ".join(f"{name} {float(value):.3g}" for name, value in readings))
 
     os.environ["STATE_DIRECTORY"] = str(folder / "state")
+    threading.Thread(target=multiply, daemon=True).start()
+    time.sleep(2 * side_s)
     losses = []
-    tflops(60)
     for pair in range(pairs):
-        rates = {}
-        for is_watched in (True, False) if pair % 2 else (False, True):
-            with watching(folder) if is_watched else contextlib.nullcontext():
-                tflops(5)
-                rates[is_watched] = tflops(60)
+        order = (True, False) if pair % 2 else (False, True)
+        rates = {
+            is_watched: tflops(watching(folder) if is_watched else contextlib.nullcontext()) for is_watched in order
+        }
+        print(f"{rates[False]:.2f} TFLOP/s alone, and {rates[True]:.2f} watched")
         losses.append(1 - rates[True] / rates[False])
     error = statistics.stdev(losses) / pairs**0.5
-    print(f"the GEMM is slower by {statistics.mean(losses):.3%}, with a standard error of {error:.3%}")
-    with watching(folder) as (process, url):
-        tflops(25)
+    print(
+        f"{torch.cuda.get_device_name()}: slower by {statistics.mean(losses):.3%}, with a standard error of {error:.3%}"
+    )
+    with watching(folder) as (process, url), ThreadPoolExecutor(1) as pool:
+        costing = pool.submit(print_cost, process, url, 1)
+        time.sleep(25)
         show("multiplying", url)
+        has_enough.set()
+        time.sleep(1)
         torch.cuda._sleep(60 * 10**9)  # one thread spins for so many cycles, which is 30 s or more
         time.sleep(25)
         show("spinning", url)
-        print_cost(process, url, 2)
+        costing.result()
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ class Settings(BaseSettings):
 PRESETS = {
     "quick": Settings(dtypes=("fp32", "bf16", "fp8")),
     "standard": Settings(memory_share=0.92),
-    "full": Settings(load_s=15, memory_share=0.95),
-    "burn-in": Settings(memory_share=0.95, burn_in_s=600),
+    "full": Settings(load_s=15, memory_share=0.95, kernels=("all",)),
+    "burn-in": Settings(memory_share=0.95, kernels=("all",), burn_in_s=600),
 }
 
 
