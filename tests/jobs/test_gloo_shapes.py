@@ -185,3 +185,18 @@ def test_a_rank_that_came_after_the_timeout_is_named_beside_a_lost_one_that_may_
             yield DEFAULT, "all_reduce", 8, 50 * step + 1 + 8000 * ((rank, step) == (3, 5))
 
     assert of_calls(calls, ranks=(0, 1, 3))[2] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("operation", "size", "ranks"), [("broadcast", 0, [0, 4]), ("broadcast", 4, [0]), ("barrier", 0, [0])]
+)
+def test_a_rank_that_seems_to_have_stopped_after_a_broadcast_may_wait_there_for_an_unknown_one(
+    of_calls, operation, size, ranks
+):
+    def calls(rank):
+        for step in range(6):
+            yield DEFAULT, operation, 8, 20 * step
+            if (rank, step) != (0, 5):
+                yield "1", "all_reduce", 8, 20 * step + 1
+
+    assert of_calls(calls, size=size)[2] == ranks

@@ -45,7 +45,7 @@ class Hang:
         waiting = [Process(rank) for rank in self._rows]
         for rule in (self._late, self._stopped, self._out_of_order, self._unheard, self._stalled):
             if suspects := rule():
-                is_each = rule == self._stopped and not self._has_hidden_waits
+                is_each = rule == self._stopped and not (self._has_hidden_waits or self._unknown_member())
                 return Diagnosis("hung", suspects, waiting, self._chain(suspects), is_one_of=not is_each)
         return Diagnosis("hung", (), waiting, [_told(wait) for wait in self._ends()[:_MOST_SHOWN]])
 
@@ -77,7 +77,19 @@ class Hang:
         if self._has_hidden_waits:
             detail = "it has left no dump, and the others may be waiting for it in a send or receive"
             suspects += [Suspect(Process(rank), self._silent, detail) for rank in self._without_dump - self._said_so]
-        return suspects
+        return [*suspects, *self._unknown_member()]
+
+    def _unknown_member(self) -> list[Suspect]:
+        """The others can leave a broadcast in which a rank still waits for a higher one, of which no dump tells."""
+        if not self._is_gloo or self._said_so or self._without_dump or not self._evidence.lacks_size():
+            return []
+        for dump in (self._dumps[rank] for rank in sorted(self._idle & self._needed.keys())):
+            if not dump.times or needs_everyone(kind := dump.kind_of(-1)):
+                continue
+            if self._positions.group_of(dump, -1).name not in dump.gathered:
+                detail = f"if the job has such a rank, rank {dump.rank} may be waiting for it in a {kind.split()[0]}"
+                return [Suspect(Process(len(self._evidence.ranks())), causes.SILENT, detail)]
+        return []
 
     def _waiting_for_nobody(self) -> set[int]:
         return self._idle.union(*(wait.present for wait in self._waits if wait.is_passed))
