@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -12,6 +13,9 @@ from tests.support import Cli
 os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "HF_HUB_OFFLINE": "1"}
 # Threads that spin would take the cores of the other tests.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+# Without bytecode, each of the thousand processes that the tests start would compile our code again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # A script's background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,7 +24,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(100_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    for item in items:
+        # Each worker that gets some of these would load the frameworks' compilers and models anew.
+        if item.path.parent.name in ("tasks", "fleet_kernels") and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("frameworks"))
     if not shutil.which("nvidia-smi"):
         for item in items:
             if "gpu" in item.keywords:
@@ -40,5 +49,8 @@ def duckdb_on_one_thread():
 
 
 @pytest.fixture
-def cli(tmp_path):
-    return Cli(tmp_path)
+def cli(tmp_path, request):
+    cli = Cli(tmp_path)
+    if not request.node.get_closest_marker("gpu"):
+        cli.lacks.append("dashboard")  # test_healthy_run.py has an embedded Ray with all of its parts
+    return cli

@@ -11,7 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import PROJECT, Cli, eventually
+from orchestrator.launch.attach import SHIPPED_VARIABLE
+from orchestrator.launch.embedded import SHOW_ACCELERATORS
+from tests.support import PROJECT, Cli, eventually, lacking
 
 BIN = Path(sys.executable).parent
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -27,6 +29,11 @@ FRUGAL = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_event_stats": "0",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    # Ray looks for new logs ten times a second, unless it takes them to be many.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "3600",
     # A worker that starts ahead lacks the job's runtime environment, and so is never used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -106,7 +113,7 @@ class Host(Namespace):
         (root / "passwd").write_text(Path("/etc/passwd").read_text().replace(":/root:", f":{self.home}:"))
         (root / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": str(self.home), "LANG": "C.UTF-8", "HF_HUB_OFFLINE": "1", **env}
-        env |= FRUGAL
+        env = lacking(env | FRUGAL | network.env, *network.lacks)
         (self.home / ".bashrc").write_text("".join(f"export {key}={shlex.quote(v)}\n" for key, v in env.items()))
         # Otherwise a Ray head would try the clouds' metadata services.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -159,6 +166,11 @@ class Host(Namespace):
 
 
 class Network:
+    def __init__(self, lacks=(), ships_code=True):
+        """Hosts to which a run ships no code use the checkout, and start each of Ray's workers in half the time."""
+        self.lacks = list(lacks)  # what the hosts that are added lack: see `lacking`
+        self.env = {} if ships_code else {SHIPPED_VARIABLE: "1", **SHOW_ACCELERATORS}
+
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="fleetmark-hosts-", dir="/var/tmp"))
         self.switch = Namespace("ip link add switch type bridge; ip link set switch up", {"PATH": SYSTEM_PATH})

@@ -78,5 +78,5 @@ class Slurm:
 @pytest.fixture
 def slurm():
     require("slurmctld", "slurmd", "munged", "sinfo", "sbatch", "scontrol")
-    with Network() as network:
+    with Network(lacks=["dashboard"], ships_code=False) as network:
         yield Slurm(network)

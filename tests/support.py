@@ -29,6 +29,15 @@ SCRIPTED = str(PROJECT / "tests" / "families" / "scripted.py")
 H100 = EXAMPLE_DEVICE
 
 
+def lacking(env, *names):
+    """The environment of a machine without `torch`, or without the libraries of Ray's `dashboard`.
+
+    Each `run` imports the first, and each Ray node the second, whether or not anything will use them.
+    """
+    folders = [env.get("PYTHONPATH"), *(str(PROJECT / "tests" / "lacking" / name) for name in names)]
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))} if names else env
+
+
 class Cli:
     """Runs `python -m orchestrator` in a folder of its own, on an embedded Ray unless `env` says otherwise."""
 
@@ -38,12 +47,14 @@ class Cli:
         self.mark = uuid.uuid4().hex  # every process that a command starts inherits it
         self.env = os.environ | {"RAY_ADDRESS": "local", "HF_HUB_OFFLINE": "1", "FLEETMARK_TEST_MARK": self.mark}
         self.prefix, self.python = [], sys.executable
+        self.lacks = []  # see `lacking`
         self.is_fresh = False  # each command needs a new interpreter, as one that depends on how Python starts does
 
     def start(self, *arguments, **options):
         command = [*self.prefix, self.python, "-m", "orchestrator", *map(str, arguments)]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-        return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **streams | options)
+        env = lacking(self.env, *self.lacks)
+        return subprocess.Popen(command, cwd=self.folder, env=env, text=True, **streams | options)
 
     def __call__(self, *arguments, status=0):
         """`status` is the exit status that it must have, or None for any."""
@@ -167,10 +178,10 @@ if "orchestrator.launch.driver_program" in sys.orig_argv:
 """
 
 
-def variables_set_by_imports_beside_ray(cli, *arguments):
-    """In the driver, during this command. A thread of Ray's that reads the environment just then may crash."""
+def watch_imports(cli):
+    """Gives a file of the variables that imports set in the drivers of later commands, while Ray's threads run. One of
+    those that reads the environment just then may crash."""
     (site := cli.folder / "watch").mkdir()
     (site / "sitecustomize.py").write_text(_WATCH_IMPORTS)
     cli.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), cli.env.get("PYTHONPATH")]))
-    cli(*arguments)
-    return (site / "sitecustomize.py.log").read_text().split()
+    return site / "sitecustomize.py.log"

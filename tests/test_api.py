@@ -8,13 +8,14 @@ import sys
 import pytest
 
 import orchestrator
-from tests.support import PROJECT, SCRIPTED
+from tests.support import PROJECT, SCRIPTED, lacking
 
 STORED = PROJECT / "tests" / "data" / "format-1"
 
 
 def python(cli, program):
-    done = subprocess.run([sys.executable, "-c", program], cwd=cli.folder, env=cli.env, capture_output=True, text=True)
+    env = lacking(cli.env, *cli.lacks)
+    done = subprocess.run([sys.executable, "-c", program], cwd=cli.folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -29,6 +30,7 @@ def test_the_manuals_example_runs_and_leaves_the_callers_process_as_it_was(cli):
 
 
 def test_a_run_works_off_the_main_thread_and_returns_a_failure(cli):
+    cli.lacks.append("torch")
     program = f"""
 import concurrent.futures, orchestrator
 with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -20,7 +20,7 @@ def test_the_wheel_runs_the_main_job_beside_a_tasks_module_and_hugging_faces_ker
 
     venv.create(tmp_path / "env", symlinks=True)
     cli.python = tmp_path / "env" / "bin" / "python"
-    install = ["--python", cli.python, "install", "--quiet", "--no-index", "--no-deps", wheel]
+    install = ["--python", cli.python, "install", "--quiet", "--no-index", "--no-deps", "--no-compile", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     # The dependencies are borrowed, so that the test needs no network. The checkout does not come with them.
     (site,) = (tmp_path / "env").glob("lib/*/site-packages")
@@ -31,7 +31,8 @@ def test_the_wheel_runs_the_main_job_beside_a_tasks_module_and_hugging_faces_ker
     assert Path(printed.split()[0]).is_relative_to(site)
 
     (cli.folder / "tasks.py").write_text("raise SystemExit('the wrong tasks.py')")
-    brief = ["--set", "gemm.sustained_s=0", "--set", "integrity.load_s=0.1"]
+    brief = ["--set=gemm.sustained_s=0", "--set=gemm.large_size=128", "--set=memory.buffer_mib=16"]
+    brief += ["--set=integrity.load_s=0.1", "--set=integrity.memory_share=0"]
     audit = cli.json("run", "--preset", "quick", *brief, "--set", "health.root=/nonexistent", *ANY_SPEED)
     assert set(cli.rows().query("status == 'ok'").family) >= {"gemm", "memory", "integrity"}
     cli("report", "--output", "report.html")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.families import TINY_GEMM
-from tests.support import PROJECT, Cli, variables_set_by_imports_beside_ray
+from tests.support import PROJECT, Cli, watch_imports
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 STRACE = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s0", "-o", "trace"]
@@ -30,11 +30,13 @@ def runs(tmp_path_factory):
     if shutil.which("strace"):
         first.prefix = STRACE
     looking = PROJECT / "tests" / "families" / "looking.py"
+    imports = watch_imports(second)
     with ThreadPoolExecutor() as pool:
-        variables = pool.submit(variables_set_by_imports_beside_ray, second, "run", "--family", looking)
+        beside = pool.submit(second, "run", "--family", looking)
         done = first("run", *TINY_GEMM, "--tag", "rack=007")
-    first.prefix = []
-    return SimpleNamespace(first=first, second=second, done=done, variables=variables.result(), rows=first.rows())
+    beside.result()
+    first.prefix, variables = [], imports.read_text().split()
+    return SimpleNamespace(first=first, second=second, done=done, variables=variables, rows=first.rows())
 
 
 def seen_by_the_first_case(runs):

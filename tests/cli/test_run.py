@@ -23,28 +23,46 @@ from tests.support import eventually, read_until, scripted
 
 
 @pytest.fixture(autouse=True)
-def without_gpus(cli):
+def without_gpus_or_torch(cli):
     cli.env["CUDA_VISIBLE_DEVICES"] = ""
+    cli.lacks.append("torch")
 
 
-def test_each_fault_gets_its_status_and_the_cases_around_it_are_kept(cli):
-    expected = {"raise": "error", "segfault": "error", "exit": "error", "hang": "timeout", "wrong": "wrong"}
-    expected |= {"drift": "wrong", "unsupported": "skipped", "lack": "unavailable"}
-    steps = ["ok", *(step for fault in expected for step in (fault, "ok"))]
-    done = cli("run", *scripted(*steps), "--set", "limits.case_timeout_s=3", "--format", "json", status=1)
+FAULTS = {"raise": "error", "segfault": "error", "exit": "error", "hang": "timeout", "wrong": "wrong"}
+FAULTS |= {"drift": "wrong", "unsupported": "skipped", "lack": "unavailable"}
+STEPS = ["ok", *(step for fault in FAULTS for step in (fault, "ok"))]
+CHECKS = """
+health: {root: /nonexistent}
+expect: [{hosts: '*', memory_gib: 100000}]
+checks:
+  - {name: scratch, command: exit 1, part: /scratch, verdict: warn}
+  - {name: each, command: 'true', per: device}
+"""
 
-    rows = cli.rows()
-    assert list(rows.status) == [expected.get(step, "ok") for step in steps]
-    assert list(rows.value.notna()) == [step == "ok" for step in steps]
-    messages = dict(zip(steps, rows.message, strict=True))
+
+def test_a_run_gives_each_fault_its_status_and_keeps_the_other_cases_its_checks_and_its_expectation(cli):
+    (cli.folder / "c.yaml").write_text(CHECKS)
+    options = ["--config=c.yaml", "--family=health", "--set=limits.case_timeout_s=3", "--format=json"]
+    done = cli("run", *scripted(*STEPS), *options, status=1)
+
+    rows = cli.rows().query("family == 'scripted'")
+    assert list(rows.status) == [FAULTS.get(step, "ok") for step in STEPS]
+    assert list(rows.value.notna()) == [step == "ok" for step in STEPS]
+    messages = dict(zip(STEPS, rows.message, strict=True))
     assert "illegal memory access" in messages["raise"] and "SIGSEGV" in messages["segfault"]
     assert "a_library_that_is_not_there" in messages["lack"]
-    (device,) = json.loads(done.stdout)["devices"]
-    verdicts = {finding["kind"]: finding["verdict"] for finding in device["findings"]}
+    audit = json.loads(done.stdout)
+    (device,) = audit["devices"]
+    verdicts = {f["kind"]: f["verdict"] for f in device["findings"] if f["family"] == "scripted"}
     assert verdicts == {"error": "fail", "timeout": "fail", "wrong": "fail", "unavailable": "untested"}
     (log,) = cli.results.glob("_runs/*.log")
     assert "noise from 0-ok" in log.read_text() and "noise from 0-ok" not in done.stderr
     assert cli.living_processes() == []
+
+    others = [(f["cause"], f["part"]) for f in device["findings"] if f["family"] != "scripted"]
+    assert others == [("memory-size", "CPU"), ("scratch", "/scratch")]
+    assert "kernel-log" in {source["case_name"] for source in audit["coverage"]["skipped"]}
+    assert cli.rows().query("case_name == 'each'").device_id.tolist() == [device["device_id"]]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +129,7 @@ def test_a_run_stopped_while_it_is_planned_leaves_nothing_behind(cli, sockets, s
 
 
 def test_a_killed_run_leaves_nothing_behind(cli, sockets):
+    cli.lacks.remove("torch")
     process = cli.start("run", *TINY_GEMM, "--set", "gemm.sustained_s=60")
     read_until(process, "FLOP/s")
     assert len(list(sockets.iterdir())) == 2  # Ray's and the fork server's

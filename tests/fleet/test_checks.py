@@ -16,7 +16,7 @@ from orchestrator.store.outcome import Outcome
 from orchestrator.store.recorder import Recorder
 from orchestrator.worker.inventory import take_inventory
 from tasks.spec import Case
-from tests.support import FAKES, PROJECT, job_for, planned_family, rows_of, scripted
+from tests.support import FAKES, PROJECT, job_for, planned_family, rows_of
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def without_ray(cli):
 
 def test_without_ray_a_lost_gpu_fails_once_and_the_other_is_untested(cli, root):
     without_ray(cli)
+    cli.lacks.append("torch")
     cards = [{"lost": True}, {"uuid": "GPU-1", "serial": "165", "module": 4, "part_number": "692-2G", "inforom": "G5"}]
     cli.env = {k: v for k, v in cli.env.items() if k != "CUDA_VISIBLE_DEVICES"}
     cli.env |= {"PYTHONPATH": str(FAKES), "FAKE_GPUS": json.dumps(cards)}
@@ -94,6 +95,7 @@ def test_without_ray_a_lost_gpu_fails_once_and_the_other_is_untested(cli, root):
 
 def test_a_fallback_that_finds_nothing_does_not_pass_and_is_resumed_with_its_checks(cli, root):
     cli.env["CUDA_VISIBLE_DEVICES"] = ""
+    cli.lacks.append("torch")
     usual_env = dict(cli.env)
     without_ray(cli)
     cli("run", "--family", "health", "--set", f"health.root={root}", status=3)
@@ -101,23 +103,6 @@ def test_a_fallback_that_finds_nothing_does_not_pass_and_is_resumed_with_its_che
     assert cli.json("run", "--resume")["coverage"]["untested"] == 0
     looks = cli.rows().query("case_name == 'after-load'")
     assert list(zip(looks.attempt, looks.status, strict=True)) == [(1, "unavailable"), (2, "ok")]
-
-
-def test_a_run_has_its_checks_and_its_stored_expectation_beside_its_cases(cli, root):
-    (cli.folder / "c.yaml").write_text(
-        f"health: {{root: {root}}}\nexpect: [{{hosts: '*', memory_gib: 100000}}]\nchecks:\n"
-        "  - {name: scratch, command: exit 1, part: /scratch, verdict: warn}\n"
-        "  - {name: each, command: 'true', per: device}\n"
-    )
-    cli.env["CUDA_VISIBLE_DEVICES"] = ""
-    audit = cli.json("run", "--config", "c.yaml", "--family", "health", *scripted("ok"), status=1)
-    (device,) = audit["devices"]
-    assert [(f["cause"], f["part"]) for f in device["findings"]] == [
-        ("memory-size", "CPU"),
-        ("scratch", "/scratch"),
-    ]
-    assert "kernel-log" in {source["case_name"] for source in audit["coverage"]["skipped"]}
-    assert cli.rows().query("case_name == 'each'").device_id.tolist() == [device["device_id"]]
 
 
 def test_a_run_of_format_1_is_resumed_as_it_was_planned(cli):

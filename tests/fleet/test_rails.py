@@ -23,7 +23,7 @@ pytestmark = hosts.SECOND_QUEUE
 def run():
     """One run, in which c's eth0 is slow and its eth1 is cut, and eth2 has two bridges with a slow uplink."""
     hosts.require("tc")
-    with hosts.Network() as network:
+    with hosts.Network(lacks=["dashboard"], ships_code=False) as network:
         site = {name: network.add(name) for name in "abcd"}
         network.add_rail(1)
         network.add_rail(2)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import yaml
@@ -21,7 +22,9 @@ pytestmark = hosts.SECOND_QUEUE
 def site():
     hosts.require("sshd", "ssh", "rsync")
     with hosts.Network() as network:
-        laptop, head, *workers = (network.add(name) for name in ("laptop", "head", "worker-1", "worker-2"))
+        head, *workers = (network.add(name) for name in ("head", "worker-1", "worker-2"))
+        network.lacks.append("torch")
+        laptop = network.add("laptop")
         for node in (head, *workers):
             node.start_sshd()
         shutil.copy(network.ssh_key(), laptop.home / ".ssh" / "id_ed25519")
@@ -38,50 +41,41 @@ def site():
         yield cli, laptop, head, workers
 
 
-def test_the_laptop_gets_the_rows_of_all_three_hosts(site):
+def test_the_laptop_gets_the_rows_of_all_three_hosts_also_of_a_family_that_is_installed_only_there(site):
     cli, *_ = site
-    health = ["--family", "health", "--set", "health.root=/nonexistent"]  # this machine may be ill
-    done = cli("run", "--preset", "quick", *TINY_GEMM, *health, *ANY_SPEED)
-    assert "cluster.yaml" in done.stdout.splitlines()[0] and "worker-2 CPU  gemm" in done.stdout
-    assert done.stderr == ""
-    rows = cli.rows()
-    assert set(rows[rows.status == "ok"].host) == set(rows.host) == NODES
-    assert not rows.duplicated(["device_id", "family", "case_name", "attempt"]).any()
-
-
-def test_devices_works_from_the_laptop_and_on_the_head(site):
-    cli, _, head, _ = site
-    assert {device["host"] for device in cli.json("devices")} == NODES
-    done = head.cli()("devices")
-    assert "runs on this machine" in done.stdout.splitlines()[0] and all(name in done.stdout for name in NODES)
-
-
-def test_the_manuals_own_family_runs_on_a_worker_as_a_file_and_as_an_entry_point(site):
-    cli, *_ = site
-    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs" / "architecture.md").read_text(), re.DOTALL)[1]
-    (cli.folder / "softmax.py").write_text(example)
     packages = cli.folder / "site"
     for path, text in {
         "mine/__init__.py": "",
-        "mine/family.py": example,
+        "mine/family.py": Path(SCRIPTED).read_text(),
         "mine-1.dist-info/METADATA": "Name: mine\nVersion: 1\n",
         "mine-1.dist-info/entry_points.txt": "[fleetmark.families]\ninstalled = mine.family\n",
     }.items():
         (packages / path).parent.mkdir(parents=True, exist_ok=True)
         (packages / path).write_text(text)
-    cli.env["PYTHONPATH"] = str(packages)
-    families = ["--family", "softmax.py", "--set", "softmax.rows=512", "--family", "installed"]
-    cli("run", *families, "--host", "worker-2", "--results", "own")
-    assert cli.rows("own")[["host", "family", "case_name", "status"]].to_numpy().tolist() == [
-        ["worker-2", "installed", "fp32-4096", "ok"],
-        ["worker-2", "softmax", "fp32-512", "ok"],
-    ]
+    cli.env["PYTHONPATH"] += f":{packages}"
+    health = ["--family", "health", "--set", "health.root=/nonexistent"]  # this machine may be ill
+    gemm = [*TINY_GEMM, "--set", "gemm.dtypes=fp32"]
+    done = cli("run", "--preset", "quick", *gemm, "--family", "installed", *health, *ANY_SPEED)
+    assert "cluster.yaml" in done.stdout.splitlines()[0] and "worker-2 CPU  gemm" in done.stdout
+    assert done.stderr == ""
+    rows = cli.rows()
+    for family in ("gemm", "installed"):
+        assert set(rows[(rows.status == "ok") & (rows.family == family)].host) == set(rows.host) == NODES
+    assert not rows.duplicated(["device_id", "family", "case_name", "attempt"]).any()
+
+
+def test_devices_works_from_the_laptop_and_on_the_head(site):
+    cli, _, head, _ = site
+    assert [device["host"] for device in cli.json("devices", "--host", "worker-1")] == ["worker-1"]
+    done = head.cli()("devices", "--host", "worker-2")
+    assert "runs on this machine" in done.stdout.splitlines()[0] and "worker-2" in done.stdout
 
 
 def test_the_audit_goes_on_without_the_laptop_and_keeps_its_exit_status(site):
     cli, laptop, head, _ = site
     gate = head.home / "gate"
-    process = cli.start("run", *scripted("ok", "wait", "wrong"), "--set", f"scripted.gate={gate}", "--results", "r2")
+    steps = [*scripted("ok", "wait", "wrong"), "--set", f"scripted.gate={gate}"]
+    process = cli.start("run", *steps, "--host", "head", "--results", "r2")
     read_until(process, "0-ok")
     laptop.processes("-m orchestrator run")[-1].kill()
     process.communicate()
@@ -95,9 +89,9 @@ def test_the_audit_goes_on_without_the_laptop_and_keeps_its_exit_status(site):
 
     gate.touch()
     audit = cli.json("run", "--resume", "--family", SCRIPTED, "--results", "r2", status=1)
-    assert {device["host"]: device["verdict"] for device in audit["devices"]} == dict.fromkeys(NODES, "fail")
+    assert {device["host"]: device["verdict"] for device in audit["devices"]} == {"head": "fail"}
     rows = cli.rows("r2")
-    assert (len(rows), rows.run_id.nunique(), len(rows.groupby(["host", "case_name"]))) == (9, 1, 9)
+    assert (list(rows.case_name), rows.run_id.nunique()) == (["0-ok", "1-wait", "2-wrong"], 1)
 
 
 def test_a_head_with_another_host_key_gets_no_token(site):
@@ -119,7 +113,8 @@ def test_a_head_with_another_host_key_gets_no_token(site):
 
 
 def test_ray_up_ends_its_own_earlier_ray_and_no_other(site):
-    cli, laptop, head, (worker, _) = site
+    cli, laptop, head, workers = site
+    worker = workers[0]
     raylets = [node.processes("/raylet ")[0] for node in (head, worker)]
     start = "python ~/.fleetmark/src/scripts/start-ray"
     assert "another Ray is running on worker-1" in worker.run(f"! {start} --address=10.77.0.99:6379")
@@ -128,6 +123,11 @@ def test_ray_up_ends_its_own_earlier_ray_and_no_other(site):
     assert "another Ray is running on head" in head.run(f"! {start} --head --autoscaling-config=~/rival.json")
     assert all(raylet.is_running() for raylet in raylets)
 
+    for node in workers:  # or the head would start them again, for no test
+        node.power_off()
+    config = yaml.safe_load((cli.folder / "cluster.yaml").read_text())
+    config["provider"]["worker_ips"] = []
+    (cli.folder / "cluster.yaml").write_text(yaml.safe_dump(config))
     laptop.run("ray up --yes cluster.yaml", cli.folder)
     assert not raylets[0].is_running() and len(head.processes("/raylet ")) == 1
 

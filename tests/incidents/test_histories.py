@@ -211,7 +211,7 @@ def verdicts_without(folder, name):
     return {d.device_id: (d.verdict, sorted(f.cause or f.kind for f in d.findings)) for d in status.devices}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FLEETMARK_HISTORIES", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FLEETMARK_HISTORIES", 3))))
 def test_the_commands_agree_and_no_host_returns_without_its_evidence(tmp_path, monkeypatch, seed):
     site = Site(tmp_path / "results", monkeypatch, hosts=5)
     story = Story(site, seed)

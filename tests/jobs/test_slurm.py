@@ -30,6 +30,9 @@ finally:
 SMALL = """
 preset: quick
 collectives: {buffer_mib: 1, steps: 5, parts: rails}
+gemm: {dtypes: [fp32], large_size: 256, sustained_s: 0}
+memory: {operations: [copy], buffer_mib: 16}
+integrity: {dtypes: [fp32], load_s: 0.1, memory_share: 0}
 """
 
 

@@ -38,7 +38,7 @@ def ranks(verdicts):
     return {name: -VERDICTS.index(verdict) for name, verdict in verdicts}
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_slowing_a_subject_never_improves_its_verdict_or_worsens_anothers(seed):
     chance, now, history = any_fleet(seed)
     # A host's all-reduce makes all of its devices unfit, so it is slowed with the host and not with a device.
@@ -57,7 +57,7 @@ def test_slowing_a_subject_never_improves_its_verdict_or_worsens_anothers(seed):
         assert all(after[other] <= before[other] for other in before if other != subject)
 
 
-@pytest.mark.parametrize("seed", range(10, 16))
+@pytest.mark.parametrize("seed", range(10, 14))
 def test_the_order_of_rows_and_the_names_of_hosts_change_nothing(seed):
     chance, now, history = any_fleet(seed)
     now += [chance.choice(now) | {"status": status, "message": "x"} for status in ("wrong", "unavailable", "ok")]

@@ -23,6 +23,8 @@ CLUSTERS = PROJECT / "clusters"
 AWKWARD_HOST = 'rack "7"\\é'
 OFF_THE_BUS = "4,900,5000000,-;NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n"
 
+pytestmark = pytest.mark.xdist_group("textfiles")  # so that they are written once
+
 
 def require(*programs):
     if lacking := [name for name in programs if not shutil.which(name)]:

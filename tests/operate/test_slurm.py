@@ -42,6 +42,7 @@ class Site:
         self.slurm, self.results, self.config = slurm, slurm.network.folder / "results", slurm.network.folder / "config"
         self.results.mkdir()
         self.config.write_text(CONFIG)
+        slurm.network.lacks.append("torch")
         hosts = [slurm.add(name) for name in names]
         addresses = "".join(f"{host.address} {host.name}\n" for host in hosts)
         for host in hosts:

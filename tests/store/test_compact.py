@@ -64,7 +64,10 @@ def record_names(dataset):
 
 
 def test_killed_at_each_step_beside_a_reader_and_a_writer_it_loses_and_doubles_no_row(new_location):
-    for step in itertools.count():
+    # For the rows and then the records: a write, any renaming, and three deletions. After the last, nothing is killed.
+    # S3 is slow to fake, so there it is killed only amid each of the two kinds of deletions.
+    steps = range(11) if Dataset(new_location()).is_local else (2, 6, 8)
+    for step in steps:
         dataset, written = Dataset(new_location()), [1, 2, 3, 4]
         add_run(dataset, 1, [1])
         merge._merge_all(dataset, dataset.files(), {"r1": "2026q1"}, into_archives=True)
@@ -88,13 +91,10 @@ def test_killed_at_each_step_beside_a_reader_and_a_writer_it_loses_and_doubles_n
                 assert len(seen) >= least and seen == list(range(1, len(seen) + 1))
             has_ended.set()
             writer.result()
-        assert process.exitcode in (0, -signal.SIGKILL)
+        assert process.exitcode == (0 if step == steps[-1] else -signal.SIGKILL)
         assert values_read(dataset) == values_queried(dataset) == written
         assert compact(dataset).files_after == 1 + len(written) - 4
         assert sorted(pd.read_parquet(dataset.root, filesystem=dataset.filesystem).value) == written
-        if process.exitcode == 0:
-            break
-    assert step == (10 if dataset.is_local else 8)  # for rows and records: a write, any renaming, and three deletions
 
 
 def test_a_reader_follows_files_that_are_merged_after_it_has_listed_them(new_location):

@@ -10,6 +10,7 @@ from tests.support import SCRIPTED, read_until, scripted
 def test_a_dataset_on_s3_is_written_listed_and_read(cli, s3_endpoint):
     store = fs.S3FileSystem(endpoint_override=s3_endpoint, scheme="http", allow_bucket_creation=True)
     store.create_dir("audits")
+    cli.lacks.append("torch")
     options = f"?endpoint_override={s3_endpoint}&scheme=http"
     assert "cannot write" in cli("run", "--results", f"s3://absent/fleet{options}", status=2).stderr
 
@@ -21,7 +22,7 @@ def test_a_dataset_on_s3_is_written_listed_and_read(cli, s3_endpoint):
 
 def test_a_full_disk_gives_a_clear_error_and_no_broken_file_and_the_run_is_resumed():
     hosts.require()
-    with hosts.Network() as network:
+    with hosts.Network(lacks=["dashboard", "torch"]) as network:
         host = network.add("alone")
         cli = host.cli()
         host.run("mkdir results && mount -t tmpfs -o size=2m none results", cli.folder)

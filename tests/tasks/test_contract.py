@@ -1,5 +1,6 @@
 """What holds for every family."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +11,7 @@ from orchestrator.hardware.peaks import with_peak
 from orchestrator.plan.families import BUILT_IN, HEALTH
 from orchestrator.plan.model import PRESETS
 from tasks.spec import GIB, Device
-from tests.support import H100, planned_family
+from tests.support import H100, PROJECT, local_device, measure_here, planned_family
 
 
 def device(kind, name, arch, cores, gib, dtypes, **more):
@@ -42,6 +43,13 @@ def test_every_device_gets_the_same_well_formed_cases_each_time(name, preset):
         for place, case in enumerate(cases):
             assert case.baseline is None or case.baseline in names[:place]
             assert case.skip or (case.memory_bytes or 0) <= each.memory_bytes
+
+
+def test_the_manuals_own_family_is_measured(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (PROJECT / "docs" / "architecture.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "softmax.py").write_text(example)
+    outcomes = measure_here(planned_family(str(tmp_path / "softmax.py"), "rows=512"), local_device(cores=1))
+    assert {name: outcome["status"] for name, outcome in outcomes.items()} == {"fp32-512": "ok"}
 
 
 def test_planning_and_driving_import_no_framework():

@@ -108,18 +108,20 @@ ALL_SLOW = [(*each[:4], "4xEDR") if each[2][0] == "H" else each for each in ONE_
         (ONE_RACK, ALL_SLOW, "cable-slow"),
     ],
 )
-@pytest.mark.parametrize("ending", ["repair", "resolve"])
-def test_a_loss_that_only_an_earlier_scan_shows_lasts_until_it_is_ended(tmp_path, whole, faulty, cause, ending):
-    dataset = Dataset(tmp_path / "results")
+def test_a_loss_that_only_an_earlier_scan_shows_lasts_until_it_is_repaired_or_resolved(tmp_path, whole, faulty, cause):
+    (repaired := tmp_path / "repaired").mkdir()
     for cables in (whole, faulty, faulty):
-        imported(tmp_path, as_scan(cables))
-    status = fleet_status(dataset)
+        imported(repaired, as_scan(cables))
+    status = fleet_status(Dataset(repaired / "results"))
     assert {each for each, _ in told(status)} == {cause}
-    if ending == "resolve":
-        while troubled := [host.host for host in fleet_status(dataset).hosts if host.verdict != "pass"]:
-            deciding.resolve(remember(dataset), troubled[0], "it is meant", None, Overrides())
-    imported(tmp_path, as_scan(whole if ending == "repair" else faulty))
-    assert not told(fleet_status(dataset))
+
+    resolved = shutil.copytree(repaired, tmp_path / "resolved")
+    dataset = Dataset(resolved / "results")
+    while troubled := [host.host for host in fleet_status(dataset).hosts if host.verdict != "pass"]:
+        deciding.resolve(remember(dataset), troubled[0], "it is meant", None, Overrides())
+    for folder, cables in ((repaired, whole), (resolved, faulty)):
+        imported(folder, as_scan(cables))
+        assert not told(fleet_status(Dataset(folder / "results"))), folder.name
 
 
 @pytest.mark.parametrize("name", ["sw-2-0", "top-0-1"])

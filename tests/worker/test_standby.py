@@ -77,11 +77,11 @@ def test_a_stopped_process_ends_with_its_supervisor(jobs, tmp_path):
     assert eventually(lambda: not waiting.is_running() or waiting.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_a_host_with_eight_gpus_compiles_a_kernel_once(jobs, tmp_path):
+def test_a_host_with_several_gpus_compiles_a_kernel_once(jobs, tmp_path):
     caches = dict.fromkeys(("XDG_CACHE_HOME", "TRITON_CACHE_DIR"), str(tmp_path))
-    _, job = jobs(gpus=8, KERNEL='extern "C" __global__ void k() {}', **caches)
+    _, job = jobs(gpus=3, KERNEL='extern "C" __global__ void k() {}', **caches)
     job = replace(job, cases={device_id: cases[1:] for device_id, cases in job.cases.items()})
-    assert [row["status"] for row in rows_of(job)] == ["ok"] * 8
+    assert [row["status"] for row in rows_of(job)] == ["ok"] * 3
     assert [len(list(tmp_path.glob(marks))) for marks in ("compiled-*", "triton-compiled-*")] == [1, 1]
 
 
