@@ -78,7 +78,7 @@ def test_a_driver_that_hangs_fails_its_gpu_within_the_limit(host, monkeypatch, t
     [
         ("ECC_UNCORRECTABLE", {}, "error"),
         ("DEVICE_UNAVAILABLE", {}, "error"),
-        ("DEVICE_UNAVAILABLE", {"pids": [7]}, "unavailable"),
+        ("DEVICE_UNAVAILABLE", {"pids": [5000007]}, "unavailable"),
         ("OUT_OF_MEMORY", {}, "unavailable"),
         ("INVALID_IMAGE", {}, "unavailable"),
     ],
