@@ -7,6 +7,7 @@ from orchestrator.checks.family import Look, Settings, look
 from orchestrator.hardware.found import Found
 from orchestrator.plan.expect import Expected
 from orchestrator.store.outcome import Outcome
+from orchestrator.worker.fork_server import OWN_SERVER
 from orchestrator.worker.processes import Process, attach
 
 
@@ -19,7 +20,10 @@ def examine(
     limit_s: float,
 ) -> Look | Outcome:
     """An outcome says why there is no look."""
-    process = Process("orchestrator.worker.examination", (settings, host, devices, expected, before), {}, may_fork=True)
+    env = OWN_SERVER if before else {}  # before the load it is still importing torch
+    process = Process(
+        "orchestrator.worker.examination", (settings, host, devices, expected, before), env, may_fork=True
+    )
     try:
         if answer := process.next_event(limit_s):
             return answer

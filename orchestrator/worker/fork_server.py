@@ -1,7 +1,6 @@
 """Starts a fork server, which imports torch once for all of a run's processes on a node."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from orchestrator.worker.forks import SERVER_VARIABLE
 from orchestrator.worker.processes import Process
 from orchestrator.worker.socket_folder import socket_folder
 
+OWN_SERVER: dict[str, str | None] = {}  # the variable that leads to this Ray worker's server, once it has one
 _LISTENS_WITHIN_S = 5.0
 _LASTING = contextlib.ExitStack()
 
@@ -30,14 +30,15 @@ def fork_server(env: Mapping[str, str | None]) -> Iterator[str]:
 
 def with_fork_server(env: Mapping[str, str | None]) -> Mapping[str, str | None]:
     """For a Ray worker. An embedded Ray has a server already. On a cluster it gets one, which ends with it."""
-    return env if SERVER_VARIABLE in os.environ else {**env, SERVER_VARIABLE: _lasting(*env.items())}
+    if SERVER_VARIABLE not in {**os.environ, **OWN_SERVER}:
+        OWN_SERVER[SERVER_VARIABLE] = _start_lasting(env)
+    return {**env, **OWN_SERVER}
 
 
-@functools.cache
-def _lasting(*env: tuple[str, str | None]) -> str | None:
+def _start_lasting(env: Mapping[str, str | None]) -> str | None:
     """None if there is no place for its socket."""
     try:
-        path = _LASTING.enter_context(fork_server({**bytecode_variables(), **dict(env)}))
+        path = _LASTING.enter_context(fork_server({**bytecode_variables(), **env}))
     except (UsageError, OSError):
         return None
     deadline = time.monotonic() + _LISTENS_WITHIN_S

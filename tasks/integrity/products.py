@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 
@@ -12,6 +14,7 @@ from tasks.shared.torch_products import check_product, element_types, random_nor
 from tasks.spec import Device, Workload
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BESIDE = ThreadPoolExecutor(1)
 
 
 class CheckedLoad:
@@ -33,7 +36,7 @@ class CheckedLoad:
         self._right = right.T
         self._multiply = _product(case, device)
         self._references = [self._multiply(left, self._right) for left in self._lefts]
-        self._is_verified = False
+        self._verifying: Future[None] | None = None
         self._turns = itertools.cycle(zip(self._lefts, self._references, strict=True))
         self._differs, self._ever_differed = torch.zeros((2, m, n), dtype=torch.bool, device=device.torch_device)
         self.products = 0
@@ -47,17 +50,23 @@ class CheckedLoad:
         self.products += 1
 
     def check(self) -> None:
-        if not self._is_verified:
-            self._verify_references()
-            self._is_verified = True
-        if len(places := self._ever_differed.nonzero()):
+        """The host takes as long over a GPU's exact products as their timing does, so only the next check waits."""
+        places = self._ever_differed.nonzero()
+        if not self._verifying:
+            self._verifying = _BESIDE.submit(self._verify_references)
+            if self._case.inputs == "exact" and places.is_cuda and not len(places):
+                return
+        self._verifying.result()
+        if len(places):
             self._ever_differed.zero_()
             raise workloads.changed_elements(places, self._differs.numel(), self.products)
 
     def _verify_references(self) -> None:
         if self._case.inputs == "exact":
             *lefts, right = self._integers
-            verify_on_host(lefts, right, self._references)
+            # On the load's stream, each copy would wait for all products that are queued.
+            with torch.cuda.stream(torch.cuda.Stream(right.device)) if right.is_cuda else nullcontext():
+                verify_on_host(lefts, right, self._references)
         else:
             for left, reference in zip(self._lefts, self._references, strict=True):
                 check_product(left, self._right, reference, self._dtype)

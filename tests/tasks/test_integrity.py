@@ -76,6 +76,19 @@ def test_a_flipped_bit_on_the_gpu_is_found(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_product_that_is_always_wrong_in_the_same_way_is_found_by_the_host_meanwhile(monkeypatch):
+    def faulty(*operands, mm=torch.mm, **options):
+        output = mm(*operands, **options)
+        output[7, 9] += 1
+        return output
+
+    monkeypatch.setattr(torch, "mm", faulty)
+    family = planned_family("integrity", "dtypes=bf16", "load_s=0.1", "memory_share=0")
+    (exact,) = (o for name, o in measure_here(family, local_device("cuda")).items() if name.startswith("exact"))
+    assert exact["status"] == "wrong" and "of an exact product are wrong: [7, 9]" in exact["message"]
+
+
+@pytest.mark.gpu
 def test_the_default_covers_every_sm_and_nine_tenths_of_the_free_memory():
     device = local_device("cuda")
     outcomes = measure_here(planned_family("integrity", "dtypes=bf16", "load_s=0.1"), device)

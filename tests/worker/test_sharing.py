@@ -159,7 +159,7 @@ def test_the_next_family_goes_on_in_a_process_only_if_all_went_well_there(jobs, 
 
 
 @pytest.mark.parametrize(
-    ("gib", "rehearsing"), [(80, ["kernels", "float8", "attention", "train-torch", "train-jax", "inference"]), (32, [])]
+    ("gib", "rehearsing"), [(80, ["kernels", "attention", "float8", "train-torch", "train-jax", "inference"]), (32, [])]
 )
 def test_families_rehearse_only_where_the_largest_case_leaves_room(gib, rehearsing):
     found = Found(device=replace(H100, memory_bytes=gib * 2**30), resource="GPU")
