@@ -23,6 +23,7 @@ AT_ONCE = min(max(os.cpu_count() // 2, 2), 8)
 
 def one_run(_: int) -> list[tuple[str, str, str]]:
     device = min((found.device for found in probe.discover()), key=lambda each: each.kind == "cpu")
+    device = replace(device, cores=1) if device.kind == "cpu" else replace(device, node_devices=AT_ONCE)
     (planned,) = build_plan(families=["integrity"], overrides=["integrity.kernels=all"]).families
     frameworks.open_device("torch", device)
     cases = [replace(c, timing=Sustained(steps=2)) for c in planned.cases(device) if c.name.startswith("digest")]
@@ -32,7 +33,6 @@ def one_run(_: int) -> list[tuple[str, str, str]]:
 
 if __name__ == "__main__":
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 50
-    os.environ["OMP_NUM_THREADS"] = "2"
     multiprocessing.set_forkserver_preload(["torch"])
     with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
         seen = Counter(each for run in pool.map(one_run, range(runs)) for each in run)

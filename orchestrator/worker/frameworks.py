@@ -48,8 +48,9 @@ def _open_in_torch(device: Device) -> None:
     if device.kind == "cpu":
         torch.set_num_threads(device.cores or 1)
         return
-    # We may have been moved to a part of the cores since torch counted them.
-    torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
+    # The other GPUs' processes want the same cores, and threads that wait for a core make small operations crawl.
+    share = max(len(os.sched_getaffinity(0)) // device.node_devices, 1)
+    torch.set_num_threads(min(torch.get_num_threads(), share))
     vendor = VENDORS[device.kind]
     if not vendor.is_in_torch(torch.version):
         raise Unavailable(f"torch {torch.__version__} on this host is not built for {device.kind}: install one that is")
