@@ -1,6 +1,7 @@
 """The findings that a row gives by itself: what a check states in its own words, and a status that is not `ok`."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -102,7 +103,7 @@ def _stated(row: Row) -> Iterator[Finding]:
             cure=own.cure,
             detail=detail or f"{row['family']} {row['case_name']}",
             is_stated=True,
-            shortfall=row.get("short_by"),
+            shortfall=row.get("short_by") if math.isfinite(row.get("short_by") or 0) else None,
             extent={} if known and known.counts_events else extent,
             events=int(max(sum(extent.values()), 1)) if known and known.counts_events else 0,
             occurrence=row.get("occurrence") or (detail if is_event else ""),
