@@ -68,7 +68,7 @@ def start(name: str = "fleetmark") -> None:
         keep_bytecode()
     else:  # NumPy would start a thread for each core, which only spins
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(100_000)  # imports and a fleet's verdicts make many objects, and little garbage
+    gc.set_threshold(100_000, 100)  # imports and a fleet's verdicts make many objects, and little garbage
     status = main(sys.argv[1:], name)
     gc.freeze()  # spares the interpreter a search of all that pandas has made, on its way out
     sys.exit(status)

@@ -1,6 +1,7 @@
 """Prints records as a table, JSON or CSV."""
 
 import csv
+import io
 import itertools
 import json
 import math
@@ -24,7 +25,9 @@ def messages_console(output: Format) -> "Console":
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(_for_json(data), indent=2, default=str))
+    text = io.StringIO()  # `json.dumps` would first list all pieces, which take six times the memory of the text
+    text.writelines(json.JSONEncoder(indent=2, default=str).iterencode(_for_json(data)))
+    print(text.getvalue())
 
 
 def print_damage(damaged: Mapping[str, str]) -> None:
