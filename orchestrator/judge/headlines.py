@@ -1,6 +1,5 @@
 """The few cases whose rates stand for a run."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from orchestrator.units import is_latency, shown_unit
 
 _WORKS = """
 with works as (
-    select work, min(kind) as kind, any_value(peer_model) as peer_model, bool_or(is_estimate) as is_estimate,
+    select work, min(kind) as kind, min(row_id) as row_id, bool_or(is_estimate) as is_estimate,
         count(*) as subjects, median(value) as median, min(value) as lowest, avg(peak) as peak
     from measured group by work),
 links as (
@@ -19,7 +18,8 @@ links as (
     from measured semi join (from kinds where subject = 'link') using (kind) group by work)
 select work, peer_model, family, work_name, unit, dtype, timing, series, chart, is_estimate,
     coalesce(ends, subjects), median, lowest, median / peak
-from works join kinds using (kind) left join links using (work) order by began, peer_model, family, work_name"""
+from works join kinds using (kind) join (select row_id, peer_model from run) using (row_id) left join links using (work)
+order by began, peer_model, family, work_name"""
 
 
 class Work(NamedTuple):
@@ -62,15 +62,21 @@ def headline_works(db: Database) -> list[Work]:
 def headline_rates(db: Database, works: Sequence[Work]) -> Mapping[str, dict[tuple[str, str, str], dict[str, float]]]:
     """By host; by family, case and unit; and by device. Of a sweep's headlines, the first stands for its family."""
     firsts = [own[0] for own in grouped(works, lambda work: (work.accelerator, work.family)).values()]
-    cases = {work.work: (work.family, work.case_name, work.unit) for work in firsts}
-    listed = db.tuples(f"""
-        select host, device_id, list(work), list(measured.value)
-        from measured join run_stored on row_id = run_stored.rowid
-        where work in (select unnest({list(cases)}::ubigint[])) group by all""")
-    rates: dict[str, dict[tuple[str, str, str], dict[str, float]]] = defaultdict(dict)
-    for host, device_id, numbers, values in listed:
-        for number, value in zip(numbers, values, strict=True):
-            of_case = rates[host].setdefault(cases[number], {})
-            if value < of_case.get(device_id, math.inf):  # its slowest link counts
-                of_case[device_id] = value
+    cases = grouped(firsts, lambda work: (work.family, work.case_name, work.unit))
+    if not cases:
+        return {}
+    lowest = [  # a device's slowest link counts
+        f"min(if(work in ({_numbers(own)}), measured.value, null))" for own in cases.values()
+    ]
+    rates: dict[str, dict[tuple[str, str, str], dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    for host, device_id, *values in db.tuples(f"""
+            select host, device_id, {", ".join(lowest)} from measured join run_stored on row_id = run_stored.rowid
+            where work in ({_numbers(firsts)}) group by all"""):
+        for case, value in zip(cases, values, strict=True):
+            if value is not None:
+                rates[host][case][device_id] = value
     return rates
+
+
+def _numbers(works: Sequence[Work]) -> str:
+    return ", ".join(f"{work.work}::ubigint" for work in works)

@@ -1,6 +1,7 @@
 """From a run's rows to one measurement for each subject and case: the table `measured`.
 
-`suspects` has the rows that are too fast to be true, and `repeats` those of each measurement that has several.
+`suspects` has the rows that are too fast to be true, and `repeats` those of each measurement that has several. Of such
+a measurement, `combined` has the `worst` attempt's rate and the number of its `ranks`.
 """
 
 from orchestrator.judge import rule
@@ -9,7 +10,7 @@ from orchestrator.store.database import Database
 
 # `who` is what has a past of its own. A port's past is its best, whoever its partner was.
 _RATED = f"""
-select row_id, kind, work, setup, peer_model, value, value as worst, 1 as attempts, 1 as ranks,
+select row_id, kind, work, setup, value, 1::smallint as attempts,
     hash(host) as host_id, subject_id, hash(subject_id, peer_device_id) as who,
     hash(place, subject_id, peer_host, peer_device_id, peer_port, work) as measurement,
     peak, is_estimate, if(is_estimate, null, coalesce(peak, table_ceiling)) as ceiling,
@@ -46,6 +47,10 @@ update measured set is_disturbed = true where row_id in (
     qualify bool_or(is_disturbed) over (partition by measurement, attempt, elapsed_s));
 delete from measured where is_disturbed and measurement in (select measurement from measured where not is_disturbed)"""
 
+_WIDE = f"""
+select work from measured group by work
+having count(ceiling) < count(*) and max(value) > {rule.IMPLAUSIBLE} * min(value)"""
+
 _REPEATS = f"""
 select row_id, measurement, value, is_shared, is_disturbed, turns.* exclude (row_id)
 from measured semi join (select measurement from measured group by all having count(*) > 1) using (measurement)
@@ -53,8 +58,8 @@ join ({_TURNS}) as turns using (row_id)"""
 
 # Rows of one attempt are repeats, or a collective's ranks: their median counts, and the middle one is the row.
 _BEST_ATTEMPTS = f"""
-create table best as
-select first(row_id order by value desc, attempt) as row_id, max(value) as value, min(value) as worst,
+insert into combined
+select first(row_id order by value desc, attempt) as row_id, max(value) as best, min(value) as worst,
     count(*) as attempts, max(ranks) as ranks
 from (
     select measurement, attempt, median(value) as value, count(distinct device_id) as ranks,
@@ -62,17 +67,18 @@ from (
     from repeats group by measurement, attempt)
 group by measurement;
 
-delete from measured where row_id in (select row_id from repeats anti join best using (row_id));
-update measured set value = best.value, worst = best.worst, attempts = best.attempts, ranks = best.ranks
-from best where measured.row_id = best.row_id"""
+delete from measured where row_id in (select row_id from repeats anti join combined using (row_id));
+update measured set value = best, attempts = combined.attempts from combined where measured.row_id = combined.row_id"""
 
 
 def measure(db: Database, thresholds: Thresholds) -> None:
     db.create("measured", _RATED)
     if db.has("measured where is_disturbed"):
         db.execute(_DISTURBED)
+    db.create("wide", _WIDE)
     if db.create("suspects", _suspects(thresholds)):
         db.execute("delete from measured where row_id in (select row_id from suspects)")
+    db.execute("create table combined (row_id bigint, best double, worst double, attempts int, ranks int)")
     if db.create("repeats", _REPEATS):
         db.execute(_BEST_ATTEMPTS)
 
@@ -81,10 +87,7 @@ def _suspects(thresholds: Thresholds) -> str:
     """Rates far above their peak or, where none is known, their peers."""
     is_above_peak = f"value > {thresholds.suspect_above_peak} * ceiling"
     return f"""
-        with wide as (
-            select work from measured group by work
-            having count(ceiling) < count(*) and max(value) > {rule.IMPLAUSIBLE} * min(value)),
-        levels as (
+        with levels as (
             select work, median(value) as level from measured semi join wide using (work)
             where not coalesce({is_above_peak}, false) group by work, measurement),
         peers as (

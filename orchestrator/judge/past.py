@@ -72,8 +72,9 @@ group by all"""
 # ever fallen is declining, and its noise is what its steps differ by.
 _NOISES = f"""
 with works as (
-    select work, min(peer_model) as peer_model, count(*) as size, count(spread) > 0 as has_spread
-    from measured group by work),
+    from (select work, min(row_id) as row_id, count(*) as size, count(spread) > 0 as has_spread
+        from measured group by work)
+    join (select row_id, peer_model from run) using (row_id)),
 well as (
     from levels join works using (work)
     join (select work, who, max(value) as best from levels group by all having count(*) > 1) using (work, who)

@@ -27,7 +27,9 @@ alike as (
     from pool group by work, setup),
 everyone as (
     select work, luck, len(rising) - 1 as peers, least({rule.healthy_end_sql("rising", "luck")}, far_rate) as rate
-    from (select work, list_sort(flatten(list(like_rising))) as rising from alike group by work)
+    from (
+        select work, if(count(*) > 1, list_sort(flatten(list(like_rising))), first(like_rising)) as rising
+        from alike group by work)
     join works using (work) left join routes using (work)),
 middles as (
     select work, -quantile_disc(-best, 0.5) as median_rate  -- the higher of two
@@ -48,7 +50,7 @@ _BESTS = f"select subject_id, model_case, max(value) as best from measured join 
 # A ring that has one row for all of its ranks is taken to have all the host's cards.
 _RINGS = """
 select row_id, accelerator, if(subject = 'host' and ranks > 1, ranks, cards) as gpus
-from measured join (from kinds where model_work = 'nvlink') using (kind)
+from measured join (from kinds where model_work = 'nvlink') using (kind) left join combined using (row_id)
 join (select hash(host) as host_id, accelerator, count(distinct device_id) as cards from run where has_rate
     group by all) using (host_id, accelerator)"""
 
@@ -68,7 +70,7 @@ def add_peers(db: Database) -> None:
     db.create("peers", _PEERS)
 
 
-def referenced(thresholds: Thresholds) -> str:
+def referenced(thresholds: Thresholds, where: str = "true") -> str:
     """A query that gives each measurement with its references. Only `expect` asks for more than the accepted rate."""
     return f"""
         select * replace (
@@ -85,7 +87,7 @@ def referenced(thresholds: Thresholds) -> str:
                     * allowed_share as model_rate,
                 greatest(spread, if(expected_rate is null, model_doubt, null)) as model_noise,
                 if(value = best, peak * {thresholds.floor_share} * floor_factor * floor_share, null) as floor_rate
-            from noisy join peers using (work, setup) left join pasts using (row_id)
+            from (from noisy join peers using (work, setup) where {where}) left join pasts using (row_id)
             left join ({_MODELLED}) using (kind) left join bests using (subject_id, model_case)
             left join rings using (row_id) left join least_rates using (host_id, kind))"""
 

@@ -98,7 +98,9 @@ class JudgedRun:
             expected = self.expected.get(host)
             *earlier, last = observe_host(own, findings[host], expected=expected, rates=rates[host], **shared)
             ids = [device.device_id for device in last.inventory.devices]
-            headlines = (Headline(*case, [*map(values.get, ids)]) for case, values in sorted(best[host].items()))
+            headlines = (
+                Headline(*case, [*map(values.get, ids)]) for case, values in sorted(best.get(host, {}).items())
+            )
             if across:
                 looked = {**last.looked, "": last.looked.get("", frozenset()).union(across)}
                 last = replace(last, looked=looked, rates={**last.rates, "": {**last.rates.get("", {}), **across}})

@@ -82,7 +82,7 @@ def _memory(summary: Row) -> Flagged:
     told = set()
     for column, least, words in reasons.MEMORY_READINGS:
         why = _MEMORY_CAUSES[column]
-        if (summary[column] or 0) >= least and why not in told:
+        if (summary.get(column) or 0) >= least and why not in told:
             told.add(why)
             extent = {"in a run": summary["ecc_uncorrected"] or summary[column]} if why is gpu.ECC_UNCORRECTED else {}
             own = {"label": "ecc", "extent": extent, "signature": summary["host"] if why.verdict == "fail" else ""}

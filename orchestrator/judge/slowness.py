@@ -51,7 +51,8 @@ _COLLAPSED = cause(
 _COLLAPSES = f"""
 select row_id, value, max(value) over smaller as smaller_rate, 1 - value / smaller_rate as shortfall
 from measured join (
-    select row_id, sweep, message_bytes, peer_host, peer_device_id from run where sweep is not null) using (row_id)
+    select row_id, sweep, message_bytes, peer_model, peer_host, peer_device_id from run where sweep is not null
+) using (row_id)
 where not is_disturbed
 window sweeps as (partition by subject_id, peer_host, peer_device_id, peer_model, sweep),
     smaller as (sweeps order by message_bytes)

@@ -22,7 +22,7 @@ SLOW = with_rows("(from notable join slow using (row_id))", _OF_THE_ROW_TOO)
 _ONE_TEST = """
 select work from measured join (
     select row_id, is_network, list_sort([host || ' ' || near, peer_host || ' ' || coalesce(peer_port, near)]) as ends
-    from run where is_network or (subject = 'host' and bound_by = 'host')) using (row_id)
+    from run where subject <> 'device' and (is_network or (subject = 'host' and bound_by = 'host'))) using (row_id)
 anti join stored_peers using (work)
 group by work having if(bool_and(is_network), min(ends) = max(ends), min(value) = max(value))"""
 
@@ -67,8 +67,10 @@ def uncompared(db: Database, thresholds: Thresholds) -> list[str]:
 def unsteady(thresholds: Thresholds) -> str:
     """The measurements that would have failed, had the retest not been well."""
     worst_grade = f"greatest({', '.join(_grades('worst', thresholds).values())})"
-    failed = f"select row_id from ({referenced(thresholds)}) where attempts > 1 and {worst_grade} = {FAIL}"
-    return f"{NOTABLE} where grade = {FINE} and row_id in ({failed})"
+    failed = f"""
+        select row_id, worst from ({referenced(thresholds, "attempts > 1")}) join combined using (row_id)
+        where {worst_grade} = {FAIL}"""
+    return f"{NOTABLE} join ({failed}) using (row_id) where grade = {FINE}"
 
 
 def to_retest(db: Database) -> set[tuple[str, str, str]]:
@@ -113,7 +115,7 @@ def _graded(thresholds: Thresholds) -> str:
         select *, greatest({", ".join(f"{name}_grade" for name in REFERENCES)}) as grade,
             greatest({shortfalls}) as shortfall, coalesce({_RATES}) is not null as has_reference
         from (
-            select row_id, kind, work, who, setup, subject_id, value, worst, attempts, peak,
+            select row_id, kind, work, who, setup, subject_id, value, attempts, peak,
                 is_estimate as peak_is_estimate, is_shared, is_disturbed, peer_noise, peers, past_runs,
                 {_RATES}, {grades}
             from ({referenced(thresholds)}))"""
@@ -134,8 +136,7 @@ def _slow(thresholds: Thresholds) -> str:
         pool as not materialized (
             select work, subject_id, value, 1 - value / greatest({_RATES}) as short,
                 kind in (select kind from kinds where subject = 'link') as is_link
-            from ({referenced(thresholds)}) semi join flagged using (work)
-            where {is_sampled("subject_id", "peers")}),
+            from ({referenced(thresholds, is_sampled("subject_id", "peers"))}) semi join flagged using (work)),
         middles as (
             select work, median(value) as middle, median(short) as middle_short
             from (

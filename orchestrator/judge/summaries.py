@@ -1,6 +1,7 @@
 """Sums up a run's rows for each device, as `observations` takes them, and finds the rows that speak for themselves."""
 
 import functools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,14 +12,12 @@ from orchestrator.judge import stated
 from orchestrator.judge.observations import MEMORY_COUNTERS
 from orchestrator.judge.tables import first_of_each
 from orchestrator.model import ALL_CASES, ANY_RATE, HEALTH, INVENTORY, OWN_RATE, Finding
-from orchestrator.store.database import Database
+from orchestrator.store.database import Database, one_of
 from orchestrator.store.schema import Row
 
 POWER_LIMIT, LINK_WIDTH = "the power limit under load", "the link's width under load"  # sources
 SITTING_GAP_MINUTES = 3  # between two rows of a host, after which they are two observations
 
-_IS_STATED = """coalesce(severity = 'warn' or (
-    status in ('wrong', 'error', 'timeout') and coalesce(action, cause, severity) is not null), false)"""
 _IS_CHECK = "(status = 'ok' and unit = '' and value is null)"  # which has neither a rate nor a unit
 _MINUTE = "epoch_us(measured_at) // 60000000"
 
@@ -32,7 +31,7 @@ qualify sitting > 0"""
 
 _SAT = f"""
 select * replace (coalesce(sitting, 0) as sitting), family <> '{HEALTH}' as is_work,
-    has_rate or {_IS_CHECK} or (status = 'wrong' and {_IS_STATED}) as has_looked
+    has_rate or {_IS_CHECK} or (status = 'wrong' and is_stated) as has_looked
 from (select *, {_MINUTE} as minute from run) left join sittings using (host, minute)"""
 
 # A clock falls and a link narrows while they idle, so the highest reading counts. Most devices have looked at the
@@ -47,19 +46,27 @@ select host, device_id, sitting, epoch(min(measured_at)) as began_at, epoch(max(
     any_value(driver_version) as driver_version, any_value(firmware_version) as firmware_version,
     min(withheld_devices) as withheld_devices, min(power_limit_w) as power_limit_w,
     max(pcie_generation) as pcie_generation, max(pcie_width) as pcie_width,
-    min(active_ports) as active_ports, min(port_gbit_per_s) as port_gbit_per_s, max(details) as details,
-    arg_max(rails, attempt) as rails, arg_max(rails_down, attempt) as rails_down,
     bool_or(if(is_work, has_rate and subject = 'device', case_name = '{SELF_TEST}' and status = 'ok')) as is_loaded,
     min(if(is_work, power_limit_w, null)) as working_limit_w, max(default_power_limit_w) as default_power_limit_w,
     max(if(is_work, pcie_width, null)) as working_width, max(max_pcie_width) as max_pcie_width,
     max(designed_lanes) as designed_lanes, max(sm_clock_mhz) as sm_clock_mhz, max(max_sm_clock_mhz) as max_sm_clock_mhz,
-    sum(ecc_corrected_new)::double as ecc_corrected_new, sum(ecc_uncorrected_new)::double as ecc_uncorrected_new,
-    sum(remapped_rows_new)::double as remapped_rows_new, max(ecc_uncorrected) as ecc_uncorrected,
-    bool_or(remap_pending) as remap_pending, bool_or(remap_failed) as remap_failed,
-    coalesce(min(if(is_work and ecc_corrected_new + ecc_uncorrected_new > 0, kind, null)),
-        min(if(is_work, kind, null))) as kind,
+    max(ecc_uncorrected) as ecc_uncorrected, bool_or(remap_pending) as remap_pending,
+    bool_or(remap_failed) as remap_failed, min(if(is_work, kind, null)) as kind,
     hash(sum(if(has_looked, hash(kind, port, has_rate, is_network), 0))) as look
 from ({_SAT}) group by host, device_id, sitting"""
+
+# A summary has only those of these that were read.
+_RARE_READINGS = f"""
+select host, device_id, sitting,
+    min(active_ports) as active_ports, min(port_gbit_per_s) as port_gbit_per_s, max(details) as details,
+    arg_max(rails, attempt) as rails, arg_max(rails_down, attempt) as rails_down,
+    sum(ecc_corrected_new)::double as ecc_corrected_new, sum(ecc_uncorrected_new)::double as ecc_uncorrected_new,
+    sum(remapped_rows_new)::double as remapped_rows_new,
+    arg_min(family, erring_kind) as family, arg_min(planned_name, erring_kind) as case_name
+from (
+    select *, if(is_work and greatest(ecc_corrected_new, ecc_uncorrected_new) > 0, kind, null) as erring_kind
+    from ({_SAT}) where rare is not null)
+group by host, device_id, sitting"""
 
 # A row that stands for an interval which did not run cannot say that it is of a series, so both names count.
 _LOOKS = f"""
@@ -96,7 +103,10 @@ def summarise(db: Database, origin: str) -> list[dict[str, Any]]:
     summaries = db.rows("""
         select summaries.*, family, case_name from summaries left join kinds using (kind)
         order by host, sitting, device_id""")
+    of_what = operator.itemgetter("host", "device_id", "sitting")
+    rare = {of_what(readings): readings for readings in db.rows(_RARE_READINGS)}
     for summary in summaries:
+        summary |= {name: value for name, value in rare.get(of_what(summary), {}).items() if value is not None}
         summary["sources"] = sources(summary["look"], _readings_in(summary))
         summary["host_sources"] = of_hosts[summary["look"]]
     return summaries
@@ -114,10 +124,10 @@ def _readings_in(summary: Row) -> tuple[str, ...]:
 
 def plain_findings(db: Database) -> Iterator[tuple[Row, Finding]]:
     """No later attempt clears a wrong result, a crash or a hang."""
-    rows, is_flagged = [], "status not in ('ok', 'skipped') or severity = 'warn'"
+    rows, is_flagged = [], "status not in ('ok', 'skipped') or is_stated"
     if db.has(f"run_stored where {is_flagged}"):
-        keys = f"""host, device_id, status, part, cause, if(status = 'wrong' and not {_IS_STATED}, '', message),
-            if({_IS_STATED}, source, ''), if(subject = 'link' and status <> 'unavailable', row_id, -1)"""
+        keys = """host, device_id, status, part, cause, if(status = 'wrong' and not is_stated, '', message),
+            if(is_stated, source, ''), if(subject = 'link' and status <> 'unavailable', row_id, -1)"""
         rows += first_of_each(db, f"run where {is_flagged}", keys)
     if db.has("run_stored where status = 'skipped'") and db.has("summaries where not is_loaded"):
         rows += first_of_each(db, _UNSEEN, "host, device_id")
@@ -134,13 +144,12 @@ def plain_findings(db: Database) -> Iterator[tuple[Row, Finding]]:
 
 def skipped_sources(db: Database) -> list[tuple[str, str, str, str]]:
     """Host, family, case and reason of each check that could not look, and of each family that skipped all cases."""
-    if not db.has("run_stored where status = 'skipped'"):
-        return []
+    families = db.tuples("select distinct family from run where status = 'skipped'")
     return db.tuples(f"""
         with described as (
             select host, family, case_name, status, coalesce(message, '') as reason,
                 family in (select family from kinds where unit <> '') as is_benchmark
-            from run_stored join kinds using (kind))
+            from run_stored join kinds using (kind) where family in {one_of(family for (family,) in families)})
         select distinct host, family, case_name, reason from described where status = 'skipped' and not is_benchmark
         union all select host, family, '{ALL_CASES}', min(reason) from described where is_benchmark
         group by host, family having bool_and(status = 'skipped')""")

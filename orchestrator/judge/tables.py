@@ -4,6 +4,7 @@ What millions of rows have in common is stored once, in the table `kinds`. The t
 have the rest, and the views `run` and `history` put the two together.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from orchestrator.units import rate_sql
 # Rows that agree in these columns and tests are of one kind.
 _OF_A_KIND = (
     *("accelerator", "device_kind", "family", "case_name", "family_version", "unit", "subject"),
-    *("spread", "bound_by", "expectation", "series", "driver_version", "software"),
+    *("spread", "bound_by", "expectation", "series", "driver_version", "firmware_version", "software"),
 )
 _TESTS = {
     "have_elapsed": "coalesce(isfinite(elapsed_s), false)",
@@ -44,7 +45,7 @@ RUN_COLUMNS = (
     *("peak_tflops", "peak_gb_per_s", "share_of_peak", "peak_is_estimate"),
     *("message", "severity", "part", "action", "cause", "short_by", "signs", "occurrence", "during_run", "details"),
     *("active_ports", "port_gbit_per_s", "rails", "rails_down", "withheld_devices"),
-    *("device_index", "device_memory_bytes", "serial", "pci_address", "firmware_version"),
+    *("device_index", "device_memory_bytes", "serial", "pci_address"),
     *("max_pcie_generation", "max_pcie_width", "max_sm_clock_mhz", "default_power_limit_w"),
     *("memory_clock_mhz", "throttle_reasons", "remap_pending", "remap_failed"),
     *("ecc_corrected_new", "ecc_uncorrected", "ecc_uncorrected_new", "remapped_rows_new"),
@@ -52,17 +53,29 @@ RUN_COLUMNS = (
 
 _IS_NETWORK = """coalesce(subject = 'link', peer_host is not null)
     and peer_host is distinct from host and coalesce(peer_host, port) is not null"""
+_IS_STATED = """coalesce(severity = 'warn' or (
+    status in ('wrong', 'error', 'timeout') and coalesce(action, cause, severity) is not null), false)"""
+_NEW_ERRORS = ("ecc_corrected_new", "ecc_uncorrected_new", "remapped_rows_new")
 _REWRITTEN = {
+    **{name: f"nullif({name}, 0)" for name in _NEW_ERRORS},
     "value": rate_sql("value"),
     "expected_rate": rate_sql("nullif(expected_rate, 'nan'::double)"),
     "attempt": "coalesce(attempt, 1)",
     "peer_device_id": f"if({_IS_NETWORK}, null, peer_device_id)",
     "details": f"if(family = '{HEALTH}' and case_name = 'kernel-log', details, null)",
 }
-_SMALLER = {  # types, which spare a large fleet's audit a tenth of its memory
+# An empty column takes as much memory as a full one. Few rows have any of these, so they are stored as one.
+_RARE = (
+    *("severity", "part", "action", "cause", "short_by", "signs", "occurrence", "during_run", "details"),
+    *("active_ports", "port_gbit_per_s", "rails", "rails_down", *_NEW_ERRORS),
+)
+_RARE_TYPES = literal(json.dumps({name: COLUMNS[name] for name in _RARE}))
+_SMALLER = {  # types, for a large fleet's memory
     **dict.fromkeys(("pcie_generation", "pcie_width", "max_pcie_generation", "max_pcie_width"), "smallint"),
-    **dict.fromkeys(("attempt", "other_processes", "withheld_devices", "active_ports", "rails"), "smallint"),
+    **dict.fromkeys(("attempt", "other_processes", "withheld_devices"), "smallint"),
     **dict.fromkeys(("sm_clock_mhz", "max_sm_clock_mhz", "memory_clock_mhz", "power_w", "temperature_c"), "float"),
+    **dict.fromkeys(("noise", "speedup", "waited_share"), "float"),
+    "device_index": "integer",
 }
 _PEAKS = ("peak_tflops", "peak_gb_per_s", "share_of_peak")  # which are stored as one
 _STATED_PEAK = f"""case
@@ -158,6 +171,10 @@ def _stored(rows: str, columns: Sequence[str], place: str) -> str:
         elif name not in ("run_id", *_OF_A_KIND):
             value = _REWRITTEN.get(name, f"nullif({name}, 'nan'::double)" if COLUMNS[name] == "double" else name)
             stored[name] = f"try_cast({value} as {_SMALLER[name]})" if name in _SMALLER else value
+    if rare := {name: stored.pop(name) for name in _RARE if name in stored}:
+        has_any = " or ".join(f"{value} is not null" for value in rare.values())
+        members = ", ".join(f"{name}: {value}" for name, value in rare.items())
+        stored |= {"rare": f"if({has_any}, to_json({{{members}}}), null)", "is_stated": _IS_STATED}
     listed = ", ".join(f"{value} as {name}" for name, value in stored.items())
     return f"select {listed} from (select {checked(columns)} from ({rows}))"
 
@@ -190,9 +207,10 @@ def describe(db: Database, name: str, expected: Mapping[str, Expectations]) -> N
         allowed = _AS_BUILT if name == "run" else _ALLOWED
         db.add("declared", entries, dict.fromkeys(entries[0], "double") | {"host": "varchar"})
         db.create("fullest", _FULLEST)
+    columns = f"*, unnest(from_json(rare, {_RARE_TYPES}))" if name == "run" else "*"
     db.execute(f"""
         create or replace view {name} as
-        with typed as (select {name}_stored.rowid as row_id, * from {name}_stored join kinds using (kind))
+        with typed as (select {name}_stored.rowid as row_id, {columns} from {name}_stored join kinds using (kind))
         select * replace (if(is_brief, null, power_w) as power_w, work_name as case_name),  -- a series is one case
             allowed.case_name as planned_name,
             -- What tells a host's subjects apart.

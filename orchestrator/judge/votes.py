@@ -28,21 +28,18 @@ _DIFFERS = cause(
     "it computes other bits than its like, and no majority in its own host shows which are right",
     "compare that host's libraries with the others', and if they are the same have the device inspected",
 )
-_ALIKE = "kind, firmware_version, split_part(digest, '-', 1)"  # a kind has one model, case, driver and software
-_DISPUTED = f"""(
+# A kind has one model, case, driver, firmware and software.
+_DISPUTED = """(
+    select *, hash(kind, split_part(digest, '-', 1)) as electorate
     from run where digest is not null and status = 'ok'
-    qualify count(distinct digest) over (partition by {_ALIKE}) > 1)"""
+    qualify min(digest) over (partition by electorate) <> max(digest) over (partition by electorate))"""
 
 
 def vote_findings(db: Database) -> Iterator[tuple[Row, Finding]]:
     if db.has("run_stored where digest is not null"):
-        ballots = first_of_each(db, _DISPUTED, f"{_ALIKE}, host, device_id, digest")
-        for alike in grouped(ballots, _electorate).values():
+        ballots = first_of_each(db, _DISPUTED, "electorate, host, device_id, digest")
+        for alike in grouped(ballots, lambda row: row["electorate"]).values():
             yield from _odd_ones(alike)
-
-
-def _electorate(row: Row) -> tuple[object, ...]:
-    return row["kind"], row["firmware_version"], row["digest"].partition("-")[0]
 
 
 def _odd_ones(ballots: Sequence[Row]) -> Iterator[tuple[Row, Finding]]:

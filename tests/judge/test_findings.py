@@ -228,3 +228,19 @@ def test_a_later_burn_in_makes_up_for_intervals_that_did_not_run():
     cut = [*burn_in(0, [660], run=1), row(0, None, run=1, family="integrity", case_name="t1", status="unavailable")]
     incidents = review(burn_in(0, [660] * 3), cut).memory.fleet().incidents()
     assert [(each.cause, each.ended_by) for each in incidents] == [("unavailable", "reading")]
+
+
+def test_new_memory_errors_are_summed_over_a_devices_rows_and_name_the_case_that_met_them():
+    counts = {"a": 0, "b": 2**31, "c": None}
+    rows = [
+        row(0, 790, case_name=name, attempt=n, ecc_corrected_new=new) for name, new in counts.items() for n in (1, 2)
+    ]
+    (finding,) = audit(rows).devices[0].findings
+    assert finding.case_name == "b" and "(4294967296)" in finding.message
+
+
+@pytest.mark.parametrize(("short_by", "shortfall"), [(0.1 + 0.2, 0.1 + 0.2), (float("inf"), None)])
+def test_what_a_check_states_reaches_its_finding(short_by, shortfall):
+    stated = {"status": "wrong", "action": "inspect", "part": 'fan "1" \\ é', "cause": "null", "short_by": short_by}
+    (finding,) = audit([row(0, 790), row(0, None, case_name="fans", **stated)]).devices[0].findings
+    assert (finding.part, finding.cause, finding.shortfall) == ('fan "1" \\ é', "null", shortfall)
