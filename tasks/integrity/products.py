@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 
 import torch
 
@@ -36,6 +35,7 @@ class CheckedLoad:
         self._right = right.T
         self._multiply = _product(case, device)
         self._references = [self._multiply(left, self._right) for left in self._lefts]
+        self._is_verified = False
         self._verifying: Future[None] | None = None
         self._turns = itertools.cycle(zip(self._lefts, self._references, strict=True))
         self._differs, self._ever_differed = torch.zeros((2, m, n), dtype=torch.bool, device=device.torch_device)
@@ -52,21 +52,25 @@ class CheckedLoad:
     def check(self) -> None:
         """The host takes as long over a GPU's exact products as their timing does, so only the next check waits."""
         places = self._ever_differed.nonzero()
-        if not self._verifying:
-            self._verifying = _BESIDE.submit(self._verify_references)
-            if self._case.inputs == "exact" and places.is_cuda and not len(places):
-                return
-        self._verifying.result()
+        if self._verifying:
+            self._verifying.result()
+        elif self._case.inputs == "exact" and places.is_cuda and not len(places):
+            self._verifying = _BESIDE.submit(self._verify_beside_the_load)
+        elif not self._is_verified:
+            self._verify_references()
+            self._is_verified = True
         if len(places):
             self._ever_differed.zero_()
             raise workloads.changed_elements(places, self._differs.numel(), self.products)
 
+    def _verify_beside_the_load(self) -> None:
+        with torch.cuda.stream(torch.cuda.Stream(self._right.device)):  # or each copy would wait for the load
+            self._verify_references()
+
     def _verify_references(self) -> None:
         if self._case.inputs == "exact":
             *lefts, right = self._integers
-            # On the load's stream, each copy would wait for all products that are queued.
-            with torch.cuda.stream(torch.cuda.Stream(right.device)) if right.is_cuda else nullcontext():
-                verify_on_host(lefts, right, self._references)
+            verify_on_host(lefts, right, self._references)
         else:
             for left, reference in zip(self._lefts, self._references, strict=True):
                 check_product(left, self._right, reference, self._dtype)

@@ -40,7 +40,8 @@ def test_the_loss_leaves_out_the_columns_of_padding(interpret=True):
 def test_a_huge_logit_leaves_the_loss_finite_and_a_nan_does_not(interpret=True):
     (x, words), labels = drawn((128, 64), (128, 64), scale=10), jnp.arange(128)
     assert 60 < in_jax.head_loss(x, words, labels, 128, interpret) < 72
-    assert jnp.isnan(in_jax.head_loss(x, words.at[127, 0].set(jnp.nan), labels // 2, 128, interpret))
+    for spoilt in (jnp.nan, jnp.inf):
+        assert not jnp.isfinite(in_jax.head_loss(x, words.at[127, 0].set(spoilt), labels // 2, 128, interpret))
 
 
 def test_the_mlp_and_its_four_gradients(interpret=True):

@@ -28,6 +28,17 @@ def test_the_decoders_logits_agree_on_the_gpu(dtype, is_fp8, most):
 
 
 @pytest.mark.gpu
+def test_a_huge_logit_leaves_gpt2s_loss_finite_and_a_nan_or_an_infinity_does_not():
+    from fleet_kernels.gpt2.head import loss_and_gradients
+
+    inputs, words = 10 * torch.randn(2, 128, 64, device="cuda", dtype=torch.bfloat16)
+    labels = torch.arange(128, device="cuda") // 2
+    assert 60 < loss_and_gradients(inputs, words, labels, 128)[0] < 72
+    for words[127, 0] in (torch.nan, torch.inf):
+        assert not loss_and_gradients(inputs, words, labels, 128)[0].isfinite()
+
+
+@pytest.mark.gpu
 def test_every_gradient_of_gpt2_agrees_on_the_gpu():
     from tests.fleet_kernels.gpt2_check import errors_of_gpt2
 

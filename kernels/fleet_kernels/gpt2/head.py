@@ -61,7 +61,7 @@ def _product(
         row, column = _place(ending, down, ACROSS, BAND)
         own = row * ROWS + tl.arange(0, ROWS)
         bits = logits * LOG2_E - (tl.load(picked + own, own < rows, 0) * LOG2_E)[:, None]
-        powers = tl.exp2(tl.minimum(bits, MOST_BITS, tl.PropagateNan.ALL))
+        powers = tl.exp2(tl.minimum(bits, MOST_BITS + 0.0 * bits))  # what is not finite gets no limit
         powers = tl.where(tl.arange(0, COLUMNS)[None, :] < VOCABULARY - column * COLUMNS, powers, 0)
         odds.store([row * ROWS, column * COLUMNS], powers.to(odds.dtype))
         tl.store(sums + column * rows + own, tl.sum(powers, 1), own < rows)

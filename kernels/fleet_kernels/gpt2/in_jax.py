@@ -33,7 +33,7 @@ def _head_forward(x: jax.Array, words: jax.Array, labels: jax.Array, vocabulary:
         down, across = pl.program_id(2) * band + pl.program_id(0), pl.program_id(1)
         logits, rows, columns = _tile(x, words, down, across, is_transposed=True)
         bits = logits * LOG2_E - (picked[rows] * LOG2_E)[:, None]
-        powers = jnp.exp2(jnp.where(bits > MOST_BITS, MOST_BITS, bits))  # Pallas' minimum would swallow a NaN
+        powers = jnp.exp2(jnp.minimum(bits, MOST_BITS + 0.0 * bits))  # what is not finite gets no limit
         powers = jnp.where(across * COLUMNS + jnp.arange(COLUMNS)[None, :] < vocabulary, powers, 0)
         odds[rows, columns] = powers.astype(odds.dtype)
         sums[across, rows] = powers.sum(1)
