@@ -1,8 +1,10 @@
 import gc
+import importlib.util
 import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Importing and tracing make millions of objects that stay, and by default Python would search them again and again.
 gc.set_threshold(100_000)
+
+JEMALLOC = Path(importlib.util.find_spec("ray").origin).parent / "core" / "libjemalloc.so"
+if os.environ.get("LD_PRELOAD") == str(JEMALLOC):
+    del os.environ["LD_PRELOAD"]  # what the tests start keeps the system's allocator
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """DuckDB plans the tests' many small queries a tenth faster with the allocator that comes with Ray."""
+    if JEMALLOC.exists():
+        os.environ.setdefault("LD_PRELOAD", str(JEMALLOC))
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

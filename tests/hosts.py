@@ -30,6 +30,7 @@ FRUGAL = {
     "RAY_memory_monitor_refresh_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
     "RAY_event_stats": "0",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "60",
     "RAY_raylet_check_gc_period_milliseconds": "10000",
     # Ray looks for new logs ten times a second, unless it takes them to be many.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",

@@ -21,7 +21,7 @@ pytestmark = hosts.FIRST_QUEUE
 @pytest.fixture(scope="module")
 def fleet():
     hosts.require()
-    with hosts.Network(lacks=["dashboard", "torch"]) as network:
+    with hosts.Network(lacks=["dashboard", "torch"], ships_code=False) as network:
         cards = [{"uuid": "GPU-h0", "temperature": 50}, {"uuid": "GPU-h1", "temperature": 51}]
         cards.append({"uuid": "GPU-a2", "temperature": 52, **A100})
         amd_cards = [{"uuid": "amd-0", "hip_id": 1}, {"uuid": "amd-1", "hip_id": 0, "held": 2**30}]

@@ -64,11 +64,13 @@ def test_the_laptop_gets_the_rows_of_all_three_hosts_also_of_a_family_that_is_in
     assert not rows.duplicated(["device_id", "family", "case_name", "attempt"]).any()
 
 
-def test_devices_works_from_the_laptop_and_on_the_head(site):
+def test_devices_works_from_the_laptop_and_a_run_on_the_head(site):
     cli, _, head, _ = site
     assert [device["host"] for device in cli.json("devices", "--host", "worker-1")] == ["worker-1"]
-    done = head.cli()("devices", "--host", "worker-2")
-    assert "runs on this machine" in done.stdout.splitlines()[0] and "worker-2" in done.stdout
+    on_head = head.cli()
+    done = on_head("run", *scripted("ok"), "--host", "worker-2")
+    assert "runs on this machine" in done.stdout.splitlines()[0]
+    assert on_head.rows()[["host", "status"]].to_numpy().tolist() == [["worker-2", "ok"]]
 
 
 def test_the_audit_goes_on_without_the_laptop_and_keeps_its_exit_status(site):
