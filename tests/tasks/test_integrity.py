@@ -11,11 +11,10 @@ from tests.support import H100, PROJECT, local_device, measure_here, planned_fam
 CPU = local_device(cores=1)  # on a busy machine, threads only wait for each other
 
 
-def test_a_healthy_cpu_passes_and_a_burn_in_shares_one_load(monkeypatch):
-    monkeypatch.setattr("tasks.integrity.patterns.CPU_PATTERN_BYTES", 2**25)
+def test_a_healthy_cpu_passes_and_a_burn_in_shares_one_load():
     outcomes = measure_here(planned_family("integrity", "load_s=0.1", "burn_in_s=0.2"), CPU)
     assert {outcome["status"] for outcome in outcomes.values()} == {"ok", "skipped"}
-    assert outcomes["pattern-random-256MiB"]["details"]["tested_bytes"] == 2**25
+    assert outcomes["pattern-random-256MiB"]["details"]["tested_bytes"] == 2**28
     assert outcomes["burn-in-fp32-0000.2s"]["details"]["elapsed_s"] == 0.2
 
 

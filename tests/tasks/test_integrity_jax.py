@@ -16,8 +16,7 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(in_jax, "CPU_PATTERN_BYTES", 2**25)
 
 
-def test_a_healthy_device_passes_and_a_burn_in_keeps_its_load(monkeypatch):
-    monkeypatch.setattr("tasks.integrity.CPU_SHAPE", (128, 128, 512))
+def test_a_healthy_device_passes_and_a_burn_in_keeps_its_load():
     outcomes = measure_here(planned_family("integrity", *SHORT, "burn_in_s=0.1"), local_device(dtypes=("fp32", "int8")))
     assert len(outcomes) == 6 and {outcome["status"] for outcome in outcomes.values()} == {"ok"}
     assert outcomes["pattern-random-256MiB-jax"]["details"]["tested_bytes"] == 2**25
