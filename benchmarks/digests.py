@@ -18,7 +18,7 @@ from orchestrator.worker import frameworks
 from orchestrator.worker.harness import run_case
 from tasks.spec import Sustained
 
-AT_ONCE = min(max(os.cpu_count() // 2, 2), 8)
+AT_ONCE = min(os.cpu_count(), 12)  # each takes about 5 GB of a GPU
 
 
 def one_run(_: int) -> list[tuple[str, str, str]]:
@@ -34,7 +34,10 @@ def one_run(_: int) -> list[tuple[str, str, str]]:
 if __name__ == "__main__":
     runs = int(sys.argv[1]) if len(sys.argv) > 1 else 50
     multiprocessing.set_forkserver_preload(["torch"])
+    seen = Counter()
     with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
-        seen = Counter(each for run in pool.map(one_run, range(runs)) for each in run)
+        for number, run in enumerate(pool.map(one_run, range(runs)), 1):
+            seen.update(run)
+            print(f"{number} runs: {len(seen)} digests for {len(run)} cases", *(run if number == 1 else ()), flush=True)
     for (device, name, digest), times in sorted(seen.items()):
         print(f"{device}  {name:22} {digest}  in {times} of {runs} runs")

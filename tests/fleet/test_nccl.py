@@ -73,10 +73,12 @@ def test_rails_pairs_and_the_fleet_run_between_nodes(run):
     assert {d.get("algorithm") for d in rails.details if d["rank"] == 0} == {"RING"} and set(rails.port) == {"lo"}
 
 
-@pytest.mark.parametrize("nodes", [["a,b"], ["a,b", "c,d"]])
-def test_ddp_and_fsdp_train_and_a_rank_that_is_slowed_down_is_named(run, nodes):
-    rows = run(nodes, SLOWED, "modes=[]", "parallel=ddp,fsdp", "shapes=4x512", "steps=3", "warmup_steps=1")
-    assert set(rows.status) == {"ok"} and rows.efficiency.notna().sum() >= 4 * len(nodes)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ddp_and_fsdp_train_and_a_rank_that_is_slowed_down_is_named(run, ranks):
+    rows = run(
+        [",".join("abcd"[:ranks])], SLOWED, "modes=[]", "parallel=ddp,fsdp", "shapes=4x512", "steps=3", "warmup_steps=1"
+    )
+    assert set(rows.status) == {"ok"} and rows.efficiency.notna().sum() == 2 * ranks
     slowed = rows[(rows.implementation == "fsdp") & (rows.cause == "slow-rank")]
     assert {details["rank"] for details in slowed.details} == {1}
 
