@@ -94,6 +94,18 @@ def test_a_node_that_has_passed_gets_no_jobs_while_the_nightly_audit_may_load_it
     assert cluster.repair() == ["resume gpu1"]
 
 
+def test_a_node_that_passes_as_the_nightly_audit_begins_is_resumed_first(site, cluster, monkeypatch):
+    cluster.fail(CARD)
+    assert cluster.repair(2) == TO_SERVICE[:2]
+    site.wait(60)
+    repairer = cluster.repairer()
+    repairer.take_steps()
+    repairer._work[0].join()  # its test
+    monkeypatch.setattr(pauses.time, "sleep", lambda _: (repairer.finish(), site.wait(5)))
+    pauses.begin(site.dataset)
+    assert cluster.done == TO_SERVICE
+
+
 @pytest.mark.parametrize(("is_back", "least_s", "most_s"), [(True, 60, 120), (False, 1800, 1900)])
 def test_the_nightly_audit_waits_for_a_reboot_that_has_begun(site, cluster, monkeypatch, is_back, least_s, most_s):
     cluster.fail(CARD)

@@ -10,7 +10,7 @@ import time
 
 from orchestrator.errors import UsageError
 from orchestrator.operate.repair import turns
-from orchestrator.operate.repair.steps import LIMITS_S
+from orchestrator.operate.repair.steps import LIMITS_S, resume_due
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.repairs import load_repairs
 
@@ -24,7 +24,7 @@ def is_paused(dataset: Dataset) -> bool:
 
 
 def begin(dataset: Dataset) -> str:
-    """Returns the pause's name, once the resets, reboots and tests that had begun are over."""
+    """Returns the pause's name, once the resets, reboots and tests that had begun are over, with their resumes."""
     with turns.turn(dataset, turns.LASTS_S):
         for file in dataset.files(FOLDER):
             if _ends_at(file.path) < time.time():
@@ -48,7 +48,9 @@ def _ends_at(path: str) -> int:
 def _busy_until(dataset: Dataset) -> float:
     """At the latest. The work on a node goes on even if its `repair` has been killed."""
     lasts = (own[-1] for own in load_repairs(dataset).actions.values() if own)
-    return max((each.at + LIMITS_S.get(each.step, 0) for each in lasts if not each.outcome), default=0)
+    return max(
+        (resume_due(each) if each.outcome else each.at + LIMITS_S.get(each.step, 0) for each in lasts), default=0
+    )
 
 
 if __name__ == "__main__":

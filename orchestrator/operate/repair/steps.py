@@ -17,6 +17,7 @@ CURES = ("reset-gpu", "reboot")
 LIMITS_S = {"reset-gpu": 600, "reboot": 1800, "test": 7200}
 FRESH_S = 3600  # older evidence justifies neither a cure nor a return to service
 JOBS_WAIT_S = 86400  # after the drain. A person is then told of the jobs that still run
+RESUME_S = 60  # after a test has passed. The nightly audit waits for a resume that comes so soon
 ATTEMPTS = 3  # of a cure that is cut short; and of tests, before they are an hour apart
 
 
@@ -49,7 +50,8 @@ def plan(
     for node in nodes:
         repair = _Repair(node, healths.get(node.name, Health()), actions.get(node.name, ()), allowed, now)
         if step := repair.next_step():
-            if is_audited and step.name in (*CURES, "test", "resume"):
+            is_awaited = step.name == "resume" and now < resume_due(actions[node.name][-1])
+            if is_audited and step.name in (*CURES, "test", "resume") and not is_awaited:
                 step = Step(node, "wait", f"its {step.name} follows the nightly audit", step.incidents)
             steps.append(step)
     new = [step for step in steps if step.name == "drain" and not step.node.is_ours]
@@ -59,6 +61,10 @@ def plan(
         steps.append(step if out < limit else Step(step.node, "alert", step.note, step.incidents))
         out += 1
     return steps
+
+
+def resume_due(last: Action) -> float:
+    return last.ended_at + RESUME_S if last.outcome == "passed" else 0
 
 
 def outcome_of(action: Action, node: Node, is_alive: bool, now: float) -> tuple[str, str] | None:
