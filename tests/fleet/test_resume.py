@@ -49,7 +49,7 @@ def test_an_absent_host_that_a_filter_may_mean_is_reported(monkeypatch, globs, e
 )
 def test_a_filter_must_match_a_device(monkeypatch, filters, message):
     monkeypatch.setattr(survey, "_joined_hosts", lambda: [replace(joined("gpu-1"), withheld=0)])
-    monkeypatch.setattr(survey, "_take_inventories", lambda hosts, plan: hosts)
+    monkeypatch.setattr(survey, "_take_inventories", lambda hosts, *_: hosts)
     with pytest.raises(UsageError, match=message):
         survey.survey(build_plan(families=["gemm"], **filters), ExpectedHosts(), print)
 
