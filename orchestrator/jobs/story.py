@@ -69,6 +69,8 @@ def _headline(found: Diagnosis, evidence: Evidence) -> str:
 
 
 def next_step(found: Diagnosis, evidence: Evidence) -> str:
+    if found.state == "healthy" and evidence.lacks_size():
+        return "Check how many ranks the job had. If it had more, look at their hosts, or add the job's log."
     if found.state == "healthy":
         return "Nothing needs doing."
     steps = list(dict.fromkeys(suspect.cause.next for suspect in found.suspects))[:3]
