@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from orchestrator.worker.fork_server import OWN_SERVER, with_fork_server
+from orchestrator.worker.fork_server import OWN_SERVER, start_own_server
 from orchestrator.worker.jobs import CaseResult, Job, NodeReport, Rendezvous
 from orchestrator.worker.supervisor import may_fork, run_family
 
@@ -77,7 +77,9 @@ def run_on_node(job: Job, number: int, mailbox: Any) -> NodeReport:
     await_partners = functools.partial(_await_partners, job, mailbox)
     threading.Thread(target=beat, daemon=True).start()
     try:
-        job = replace(job, env=with_fork_server(job.env) if may_fork(job) else {**job.env, **OWN_SERVER})
+        if may_fork(job):
+            start_own_server(job.env)
+        job = replace(job, env={**job.env, **OWN_SERVER})
         return run_family(job, lambda result: mailbox.post.remote(number, result), await_partners, await_all)
     finally:
         done.set()

@@ -28,11 +28,10 @@ def fork_server(env: Mapping[str, str | None]) -> Iterator[str]:
             server.end()
 
 
-def with_fork_server(env: Mapping[str, str | None]) -> Mapping[str, str | None]:
-    """For a Ray worker. An embedded Ray has a server already. On a cluster it gets one, which ends with it."""
+def start_own_server(env: Mapping[str, str | None]) -> None:
+    """Gives a cluster's Ray worker a server that ends with the worker. An embedded Ray has one already."""
     if SERVER_VARIABLE not in {**os.environ, **OWN_SERVER}:
         OWN_SERVER[SERVER_VARIABLE] = _start_lasting(env)
-    return {**env, **OWN_SERVER}
 
 
 def _start_lasting(env: Mapping[str, str | None]) -> str | None:

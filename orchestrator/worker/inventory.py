@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.hardware import probe, sysfs, topology
 from orchestrator.hardware.found import Found, Problem
 from orchestrator.topology.labels import INSTANCE, SLURM_ADDRESS, SLURM_PATTERN
-from orchestrator.worker.fork_server import with_fork_server
+from orchestrator.worker.fork_server import start_own_server
 from orchestrator.worker.frameworks import versions
 from orchestrator.worker.processes import Process
 
@@ -34,7 +34,7 @@ def take_inventory(
     """A run of checks alone is not `for_cases`, and needs no framework that can drive the devices. With `forks_env`,
     the fork server imports torch meanwhile, since Ray is likely to give this worker the node's families too."""
     if forks_env is not None:
-        with_fork_server(forks_env)
+        start_own_server(forks_env)
     variables = [(vendor.resource, name) for vendor in probe.VENDORS.values() for name in vendor.visibility_variables]
     visible: dict[str, list[str]] = {
         resource: [part.strip() for part in os.environ[name].split(",") if part.strip() not in ("", "-1", "NoDevFiles")]

@@ -15,8 +15,8 @@ ROWS, COLUMNS, DEPTH, WARPS, STAGES = 128, 128, 64, 8, 3  # of a product's tile:
 BAND = 32  # tiles of the head's rows, which stay in the L2 cache while the words pass
 
 
-def _call(kernel: Any, results: Any, grid: tuple[int, ...], warps: int, interpret: bool, **more: Any) -> Any:
-    options = pl_triton.CompilerParams(num_warps=warps, num_stages=STAGES)
+def _call(kernel: Any, results: Any, grid: tuple[int, ...], interpret: bool, **more: Any) -> Any:
+    options = pl_triton.CompilerParams(num_warps=WARPS, num_stages=STAGES)
     return pl.pallas_call(kernel, results, grid=grid, compiler_params=options, interpret=interpret, **more)
 
 
@@ -41,7 +41,7 @@ def _head_forward(x: jax.Array, words: jax.Array, labels: jax.Array, vocabulary:
     grid = band, len(words) // COLUMNS, len(x) // ROWS // band
     results = jax.ShapeDtypeStruct((len(x), len(words)), x.dtype), jax.ShapeDtypeStruct((grid[1], len(x)), jnp.float32)
     picked = (x.astype(jnp.float32) * words[labels]).sum(1)
-    odds, sums = _call(product, results, grid, WARPS, interpret)(x, words, picked)
+    odds, sums = _call(product, results, grid, interpret)(x, words, picked)
     totals = sums.sum(0)
     odds = odds.at[jnp.arange(len(x)), labels].set((1 - totals).astype(odds.dtype), unique_indices=True)
     return jnp.log(totals).mean(), (x, words, odds, totals)
@@ -97,9 +97,7 @@ def _mlp_forward(x: jax.Array, up: jax.Array, bias: jax.Array, down: jax.Array, 
         slopes[rows, columns] = (gate + (y - y * gate) * (1.5957691216 + 0.2140644488 * z * z)).astype(slopes.dtype)
 
     wide = jax.ShapeDtypeStruct((len(x), len(bias)), x.dtype)
-    activations, slopes = _call(product, (wide, wide), (len(bias) // COLUMNS, len(x) // ROWS), WARPS, interpret)(
-        x, up, bias
-    )
+    activations, slopes = _call(product, (wide, wide), (len(bias) // COLUMNS, len(x) // ROWS), interpret)(x, up, bias)
     return activations @ down, (x, up, down, activations, slopes)
 
 
@@ -114,9 +112,7 @@ def _mlp_backward(interpret: bool, kept: tuple, upstream: jax.Array) -> tuple:
 
     grid = len(down) // COLUMNS, len(x) // ROWS
     results = jax.ShapeDtypeStruct(slopes.shape, slopes.dtype), jax.ShapeDtypeStruct((grid[1], len(down)), jnp.float32)
-    of_hidden, sums = _call(product, results, grid, WARPS, interpret, input_output_aliases={2: 0})(
-        upstream, down, slopes
-    )
+    of_hidden, sums = _call(product, results, grid, interpret, input_output_aliases={2: 0})(upstream, down, slopes)
     return of_hidden @ up.T, x.T @ of_hidden, sums.sum(0).astype(x.dtype), activations.T @ upstream
 
 
