@@ -25,6 +25,7 @@ def watch(
 
     if not results:  # as an unset variable gives
         raise UsageError("--results is empty: name the dataset")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool adds 5 MB while a few rows are stored
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         Service(results, root.expanduser().resolve(), config and Path(os.path.expanduser(config))).run(listen)
