@@ -66,10 +66,7 @@ _MOST_GPUS_WITHOUT_SWITCH = 4
 
 def link_faults(gpu: GpuFacts, facts: HostFacts) -> Iterator[Fault]:
     devices = facts.devices_on(gpu)
-    if gpu.trouble:  # it has said nothing of its links
-        return
-    # A GPU that lists no link, beside others that do, has lost them. MIG turns them off.
-    if not (devices and (gpu.links or _has_any_link(facts))) or gpu.is_mig:
+    if gpu.trouble or not devices:  # it has said nothing of its links
         return
     # A virtual machine with one or two of a board's GPUs may have been given no links at all.
     if len(facts.gpus) <= 2 and not _has_any_link(facts):
@@ -88,7 +85,7 @@ def link_faults(gpu: GpuFacts, facts: HostFacts) -> Iterator[Fault]:
     if gpu.failed_link_recoveries:
         yield _NOT_RECOVERED.fault(f"failed recoveries: {gpu.failed_link_recoveries:,}")
     if gpu.fabric:
-        yield from _fabric_faults(gpu.fabric)
+        yield from _fabric_faults(gpu.fabric, are_links_off=gpu.is_mig and not any(gpu.links))
 
 
 def _has_any_link(facts: HostFacts) -> bool:
@@ -97,6 +94,9 @@ def _has_any_link(facts: HostFacts) -> bool:
 
 def _nvlinks_due(gpu: GpuFacts, name: str, facts: HostFacts) -> int:
     """What its model has, and no fewer than the best of its like in this host."""
+    # MIG may turn them off. A GPU that lists no link has lost them only if others have some.
+    if gpu.is_mig or not (gpu.links or _has_any_link(facts)):
+        return 0
     like = facts.gpus_like(gpu)
     best = max(sum(other.links) for other in like if not other.is_mig)
     if re.search(r"\bV100.*SXM", name):
@@ -118,11 +118,14 @@ def _is_starting(gpu: GpuFacts, due: int, facts: HostFacts) -> bool:
     return not gpu.fabric.is_registered if gpu.fabric else due > 0 and not _has_any_link(facts)
 
 
-def _fabric_faults(fabric: Fabric) -> Iterator[Fault]:
+def _fabric_faults(fabric: Fabric, are_links_off: bool) -> Iterator[Fault]:
+    """CUDA starts on no GPU that has not registered, even in MIG mode. The fabric's health is that of its links."""
     if not fabric.is_registered:
         yield _NOT_JOINED.fault(f"its registration is {fabric.registration}")
     elif fabric.error:
         yield _NOT_JOINED.fault(f"its registration ended with NVML's error {fabric.error}")
+    elif are_links_off:
+        return
     elif fabric.misconfiguration:
         yield _MISCONFIGURED.fault(f"NVML reports {fabric.misconfiguration}")
     elif fabric.impairments:

@@ -94,3 +94,20 @@ def test_a_superchips_pcie_link_is_not_judged(host, tree):
 
 def test_a_gpu_that_lists_no_links_beside_others_that_do_has_lost_them(host):
     assert host({"nvlinks": []}, up(18)) == LINKS_DOWN
+
+
+@pytest.mark.parametrize("slices", [[], [SLICE]])
+def test_a_card_in_mig_mode_must_have_joined_its_fabric_too(host, tree, slices):
+    def causes(state):
+        return [(verdict, cause) for verdict, *_, cause in host({"slices": slices} | state, GB200)]
+
+    assert causes({}) == causes(up(0)) == []
+    assert causes({"fabric": [2, 0]}) == causes({"fabric": [3, 999]} | up(0)) == [("fail", "fabric")]
+    assert causes({"health_mask": 0x19A}) == [("fail", "fabric-unhealthy")]
+    assert causes({"health_mask": 0x5A9} | up(0)) == []  # too few links, since MIG has turned them off
+    tree.write("proc/uptime", "45.20 4000.00")
+    assert causes({"fabric": [2, 0]}) == [("warn", "fabric-starting")]
+
+
+def test_a_fabric_is_judged_where_no_gpu_lists_a_link(host):
+    assert host({"fabric": [2, 0]}, {"nvlinks": []}) == [("fail", "GPU 2", "fix-config", "fabric")]
