@@ -18,7 +18,8 @@ ACCELERATING = cause(
 )
 _CORRECTIONS = {"ecc_corrected", "memory_corrected", "pcie_replays", "aer_correctable", "xgmi_corrected"}
 _CORRECTIONS |= {"symbol_error", "link_error_recovery", "nvlink_crc_errors", "nvlink_replays"}
-_LEAST_IN_LAST_DAY = 20  # our own figure: smaller counts double twice by chance
+# A host has hundreds of such counters, and each is judged all year. With less, chance alone would warn of some.
+_DEVIATIONS = 5.5
 
 Hours = Sequence[tuple[float, int]]  # when each began, and by how much a counter rose in it
 Rises = Mapping[str, Mapping[str, Hours]]  # by part, then by name
@@ -96,15 +97,23 @@ class Growth:
         return None
 
     def _accelerating(self, hours: Hours) -> str | None:
-        """Its rise has doubled from one day to the next, twice running. All three days must have been watched."""
+        """All three days must have been watched."""
         if self.now.read_at - hours[0][0] < 3 * DAY_S:
             return None
         first, second, last = (
             sum(n for at, n in hours if (self.now.read_at - at) // DAY_S == days_ago) for days_ago in (2, 1, 0)
         )
-        if first and second >= 2 * first and last >= max(2 * second, _LEAST_IN_LAST_DAY):
-            return f"{first:,}, {second:,} and {last:,}"
-        return None
+        return f"{first:,}, {second:,} and {last:,}" if is_accelerating(first, second, last) else None
+
+
+def is_accelerating(first: int, second: int, last: int) -> bool:
+    """Whether three days' errors have doubled twice running, beyond the noise of counting.
+
+    At a steady rate each error falls on the last day with a chance of a third, so that day's count is binomial.
+    """
+    total = first + second + last
+    is_beyond_noise = last - total / 3 >= _DEVIATIONS * math.sqrt(total * 1 / 3 * 2 / 3)
+    return first > 0 and second >= 2 * first and last >= 2 * second and is_beyond_noise
 
 
 def events_in(occurrence: str) -> list[tuple[str, int]]:
