@@ -8,6 +8,8 @@ from orchestrator.store.database import Database
 
 _DENSITY = 0.36  # of normal rates, per deviation, around the usual one of them
 _UNLIKE = 0.95  # of its ends' best, under which a link has another route than that one
+_PCIE_GB_PER_S = 128  # the most that PCIe 5 carries both ways
+_LONGER_ROUTE = 0.65  # of a host's best link over PCIe. A GPU that has lost lanes or a generation has half, or less
 _OPEN = "(spread is null or is_shared)"
 
 # It follows from how close the sorted rates usually lie. Slow subjects lie apart from the others, and so do unlike
@@ -25,17 +27,22 @@ from (
 
 # A faulty GPU is slow with all of its partners, and a faulty link is rare. So where a quarter of the links are slower
 # than the best of both their ends, that is how the host is built. Most of those take the longest route.
+# Over PCIe, a sound GPU that is alone on its socket or switch is slower with all partners too, but only a little.
 _ROUTES = f"""
-select work, quantile_disc(value, 0.5) filter (is_far) as far_rate
+select work, least(
+    if(avg(is_far::int) >= 0.25, quantile_disc(value, 0.5) filter (is_far), null),
+    min(value) filter (is_over_pcie and value / best between {_LONGER_ROUTE} and {_UNLIKE})) as far_rate
 from (
-    select work, value, value < {_UNLIKE} * least(
-        max(value) over (partition by work, host, device_id),
-        max(value) over (partition by work, host, peer_device_id)) as is_far
+    select work, value, max(value) over (partition by work, host) as best,
+        unit = 'GB/s' and best < {_PCIE_GB_PER_S} as is_over_pcie,
+        value < {_UNLIKE} * least(
+            max(value) over (partition by work, host, device_id),
+            max(value) over (partition by work, host, peer_device_id)) as is_far
     from measured join (
-        select row_id, host, device_id, peer_device_id from run
+        select row_id, host, device_id, peer_device_id, unit from run
         where subject = 'link' and not is_network and not has_like_routes) using (row_id)
     where {_OPEN})
-group by work having avg(is_far::int) >= 0.25"""
+group by work having far_rate is not null"""
 
 
 def add_scatter(db: Database) -> None:

@@ -41,6 +41,9 @@ def test_many_faults_do_not_widen_a_declared_spread():
 ROUTES = {
     "two sockets": (6, lambda a, b: 26.3 if a // 3 == b // 3 else 22),
     "unequal sockets": (6, lambda a, b: 26.3 if a // 4 == b // 4 else 15),
+    "one alone on its socket": (5, lambda a, b: 26.3 if a // 4 == b // 4 else 22),
+    "one of three alone": (3, lambda a, b: 52 if a // 2 == b // 2 else 38),
+    "one of ten alone": (10, lambda a, b: 21 if a // 9 == b // 9 else 18.5),
     "switches and sockets": (8, lambda a, b: 52 if a // 2 == b // 2 else 44 if a // 4 == b // 4 else 30),
     "bridged pairs": (4, lambda a, b: 260 if a // 2 == b // 2 else 50),
 }
@@ -51,7 +54,7 @@ def test_unlike_routes_are_no_fault(gpus, rate):
     assert flagged(matrix(rate, gpus)) == {}
 
 
-@pytest.mark.parametrize("name", ["two sockets", "switches and sockets"])
+@pytest.mark.parametrize("name", ["two sockets", "one alone on its socket", "switches and sockets"])
 def test_unlike_routes_hide_no_gpu_with_half_of_its_lanes(name):
     gpus, rate = ROUTES[name]
     assert flagged(matrix(lambda *ends: rate(*ends) / (2 if 1 in ends else 1), gpus)) == {"GPU-1": "fail"}
