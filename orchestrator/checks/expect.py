@@ -12,6 +12,9 @@ from orchestrator.expect import DEVICE_KEYS, SHORTFALLS, SPEED_KEYS, is_cpu_mean
 from orchestrator.hardware.found import Found
 from tasks.spec import GIB, Fault
 
+# The check that reads what each key of the host's is compared with.
+_SOURCES = {"devices": "gpu", "ports": "ports", "port_gbit_per_s": "ports", "mounts": mount_check.NAME}
+
 
 def _judge(facts: HostFacts) -> Iterator[Fault]:
     def short_of(readings: dict[str, Any], part: str | None = None) -> Iterator[Fault]:
@@ -63,8 +66,7 @@ def _why_skipped(facts: HostFacts) -> str | None:
     on_bus: list[dict[str, Any]] = [path_readings(path, facts) for path in facts.paths if path.is_gpu]
     read: list[dict[str, Any]] = [_readings(found, facts) for found in _devices(facts)] or on_bus or [{}]
     unread = [key for key in DEVICE_KEYS if key in facts.expected and not all(each.get(key) for each in read)]
-    if "mounts" in facts.expected and not facts.is_read(mount_check.NAME):
-        unread.append("mounts")
+    unread += [key for key, source in _SOURCES.items() if key in facts.expected and not facts.is_read(source)]
     return f"could not read {', '.join(unread)}" if unread else None
 
 

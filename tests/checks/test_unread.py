@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -81,3 +82,12 @@ def test_a_fabric_that_is_starting_does_not_end_its_failure_from_before_the_boot
     assert check().startswith("WARN") and check("--results", "results", status=1).startswith("FAIL")
     with_gpus(cli, [card | {"nvlinks": [1] * 18, "fabric": [3, 0]} for card in CARDS])
     assert check("--results", "results").startswith("PASS")
+
+
+@pytest.mark.parametrize(("source", "key"), [("ports", "ports"), ("ports", "port_gbit_per_s"), ("gpu", "devices")])
+def test_what_is_expected_of_a_source_that_was_not_read_has_not_passed(tree, source, key):
+    facts = tree.as_this_machine().read()
+    results = judge_host(replace(facts, unread={**facts.unread, source: "it failed"}), None, {key: 8})
+    assert [each.status for result in results if result.case_name == "expect" for each in result.outcomes] == [
+        "skipped"
+    ]
