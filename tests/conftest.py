@@ -61,6 +61,11 @@ def duckdb_on_one_thread():
     Database().execute("set global threads = 1")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state_folder(tmp_path_factory):
+    os.environ["STATE_DIRECTORY"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def cli(tmp_path, request):
     cli = Cli(tmp_path)

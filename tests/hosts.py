@@ -114,6 +114,7 @@ class Host(Namespace):
         (root / "passwd").write_text(Path("/etc/passwd").read_text().replace(":/root:", f":{self.home}:"))
         (root / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": str(self.home), "LANG": "C.UTF-8", "HF_HUB_OFFLINE": "1", **env}
+        env.setdefault("STATE_DIRECTORY", str(self.home / "state"))
         env = lacking(env | FRUGAL | network.env, *network.lacks)
         (self.home / ".bashrc").write_text("".join(f"export {key}={shlex.quote(v)}\n" for key, v in env.items()))
         # Otherwise a Ray head would try the clouds' metadata services.

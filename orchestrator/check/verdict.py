@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.check.examination import examine
+from orchestrator.check.mounted import require_mounted
 from orchestrator.check.record import record_of
 from orchestrator.check.remembering import NOT_CAUGHT_UP, CaughtUp, Recalled, Remembered, catch_up, recall
 from orchestrator.deadline import within
@@ -78,6 +79,7 @@ def check_host(
     host, guarded = read_machine(root).name, _Guarded(results)
     if is_unattended:
         guarded.use(_FIRST_ANSWER_S, Dataset.require_folder)
+    guarded.use(_FIRST_ANSWER_S, require_mounted)
     recalled = guarded.use(_FIRST_ANSWER_S, lambda dataset: recall(dataset, host)) or Recalled()
     given = None
     if config:
@@ -99,6 +101,7 @@ def check_host(
     remembered = guarded.use(_LIMIT_S, lambda dataset: Remembered(dataset, seen, recalled.follows, unstored))
     if remembered:
         guarded.use(_LIMIT_S, lambda _: remembered.store(rows, record.manifest, record.counters))
+        guarded.use(_FIRST_ANSWER_S, require_mounted)  # takes note of a new one
     fleet = remembered.fleet if remembered else fold({seen.host: [seen]}, (), seen.at)
 
     audit, notes = views.of_check(fleet, seen.host, seen.run_id), [*examined.notes, *notes]

@@ -53,6 +53,35 @@ def test_an_unmounted_dataset_is_reported_and_not_made(cli, tree):
     assert not (cli.folder / "shared").exists()
 
 
+@pytest.mark.parametrize("results", ["shared", "shared/fleetmark"])
+def test_an_empty_mount_point_does_not_pass_for_the_dataset_that_the_host_has_used(cli, tree, results):
+    def check(status):
+        return cli("check", "--root", tree.root, "--results", results, status=status)
+
+    (mount := cli.folder / "shared").mkdir()
+    tree.write("dev/kmsg", XID)
+    check(status=1)
+    tree.write("dev/kmsg", "")
+    mount.rename(cli.folder / "server")
+    mount.mkdir()
+    error = check(status=2).stderr
+    assert "mount it" in error and not any(mount.iterdir())
+    (cli.folder / "server").rename(mount)
+    assert "Xid 79" in check(status=1).stdout
+
+    shutil.rmtree(mount)
+    mount.mkdir()
+    os.unlink(error.split()[-1])  # as the error says, to start anew
+    check(status=0)
+
+
+def test_a_dataset_whose_folder_was_deleted_starts_anew(cli, tree):
+    tree.write("dev/kmsg", "")
+    for _ in range(2):
+        cli("check", "--root", tree.root, "--results", "results")
+        shutil.rmtree(cli.results)
+
+
 def test_a_dataset_that_hangs_still_leaves_a_verdict(cli, tree):
     tree.write("dev/kmsg", XID)
     (cli.results / "_counters").mkdir(parents=True)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from orchestrator.check.mounted import require_mounted
 from orchestrator.errors import UsageError
 from orchestrator.hardware import sysfs
 from orchestrator.store.dataset import DataFile, Dataset, Vanished
@@ -34,6 +35,7 @@ def is_alive(process: str) -> bool:
 def turn(dataset: Dataset, wait_s: float) -> Iterator[Callable[[], None]]:
     """Gives a function to call before each change, which raises UsageError once the turn has run out."""
     dataset.require_folder()
+    require_mounted(dataset)
     claim, deadline = f"{FOLDER}/_{time.time_ns():020}-{secrets.token_hex(4)}", time.monotonic() + wait_s
     try:
         while True:

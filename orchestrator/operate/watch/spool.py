@@ -4,13 +4,13 @@ import contextlib
 import fcntl
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
+from orchestrator.check.mounted import state_folder
 from orchestrator.check.record import Record
 from orchestrator.checks.counters import Counters
 from orchestrator.errors import UsageError
@@ -29,10 +29,7 @@ _COUNTERS = "counters.json"
 
 
 def folder_for(host: str, dataset: str) -> Path:
-    """systemd sets the first variable for a service."""
-    of_user = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-    state = os.environ.get("STATE_DIRECTORY") or (of_user if os.geteuid() else Path("/var/lib")) / "fleetmark"
-    return Path(state, f"watch-{hashlib.sha256(f'{host} {dataset}'.encode()).hexdigest()[:12]}")
+    return state_folder() / f"watch-{hashlib.sha256(f'{host} {dataset}'.encode()).hexdigest()[:12]}"
 
 
 def kind_of(name: str) -> str:

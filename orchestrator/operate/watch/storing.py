@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from orchestrator.check.mounted import require_mounted
 from orchestrator.check.record import Record
 from orchestrator.check.remembering import Remembered, previous_counters
 from orchestrator.incidents import views
@@ -38,6 +39,7 @@ def store(results: str, host: str, spool: Spool) -> Iterator[Stored]:
     """The looks in their order, and then the summaries."""
     dataset = Dataset(results)
     dataset.require_folder()
+    require_mounted(dataset)
     summaries = [name for name in spool.sizes if kind_of(name) == SUMMARY]
     for name in [name for name in spool.sizes if kind_of(name) != SUMMARY]:
         record = spool.record(name)

@@ -1,0 +1,36 @@
+"""Tells a new dataset from the empty mount point of one that this host has used, by a note on the host's own disk."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.store.dataset import Dataset
+
+
+def state_folder() -> Path:
+    """systemd sets the first variable for a service."""
+    of_user = Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "~/.local/state"))
+    return Path(os.environ.get("STATE_DIRECTORY") or (of_user if os.geteuid() else Path("/var/lib")) / "fleetmark")
+
+
+def require_mounted(dataset: Dataset) -> None:
+    """Takes note of a dataset that has rows, and refuses one that has lost them: its incidents would be forgotten."""
+    if not dataset.is_local:
+        return
+    root = Path(dataset.root or "/")
+    note = state_folder() / f"used-{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
+    with contextlib.suppress(OSError):  # a host may have nowhere to keep notes, and others name a dataset's troubles
+        if any(root.glob("host=*")):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+        elif note.exists() and not _was_deleted(root):
+            cure = f"mount it, or to start a new one there delete {note}"
+            raise UsageError(f"this host has used the dataset at {dataset.location}, which is empty now: {cure}")
+
+
+def _was_deleted(root: Path) -> bool:
+    """Its folder has gone from among others, whereas a mount point is empty."""
+    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+    return nearest != root and any(nearest.iterdir())
