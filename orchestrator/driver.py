@@ -1,4 +1,7 @@
-"""Carries out `run` and `devices` on whichever cluster was meant."""
+"""Carries out `run` and `devices` on whichever cluster was meant.
+
+What needs Arrow or DuckDB is imported where it is used, so that Ray can start first.
+"""
 
 import shlex
 import threading
@@ -10,19 +13,18 @@ from orchestrator.fleet.request import Ending, Request
 from orchestrator.launch.head_start import head_start
 from orchestrator.launch.here import drive_here, log_path
 from orchestrator.launch.target import Target
-from orchestrator.launch.through_head import drive_on_head
 from orchestrator.plan.model import Plan
 from orchestrator.plan.stored import has_own_code, resumed
 from orchestrator.report.progress import Progress
 from orchestrator.store.dataset import Dataset
-from orchestrator.store.merge import merge_run
 from orchestrator.store.records import manifest_of
-from orchestrator.store.runs import Catalog
 from orchestrator.topology import layers
 
 
 def stored_plan(dataset: Dataset, run_id: str | None, given: Plan | None = None) -> tuple[str, Plan]:
     """The id and plan of a run to resume; by default the latest. `given` has the user's files and commands again."""
+    from orchestrator.store.runs import Catalog
+
     catalog = Catalog(dataset)
     recorded = [run.run_id for run in catalog.runs if run.manifest]
     if any(run.run_id == run_id and run.origin == "check" for run in catalog.everything):
@@ -52,6 +54,8 @@ def run(run_id: str, plan: Plan, dataset: Dataset, target: Target, progress: Pro
     if manifest and manifest.learned:  # the driver may have had another dataset, on the cluster's head
         layers.save(dataset, layers.Layer(**manifest.learned))
     if has_begun and not (ending.error or ending.stopped):
+        from orchestrator.store.merge import merge_run
+
         try:
             merge_run(dataset, run_id)
         except UsageError as error:
@@ -88,6 +92,8 @@ def _drive(request: Request, target: Target, progress: Progress) -> Ending:
         with progress.live():
             if target.through_head_of:
                 head_start().end()
+                from orchestrator.launch.through_head import drive_on_head
+
                 return drive_on_head(request, target.through_head_of, progress, interrupts)
             return drive_here(request, target.address, progress, interrupts)
     except KeyboardInterrupt:

@@ -1,10 +1,12 @@
 """What a command asks of the driver, wherever that runs, and what it gets back."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
+from orchestrator.plan.build import EXAMPLE_DEVICE
 from orchestrator.plan.model import Plan
 from orchestrator.topology.layers import Layer
 
@@ -23,6 +25,19 @@ class Request(BaseModel):
     run_id: str | None = None
     results: str = ""
     topology: list[Layer] = []  # that the dataset knows, which a cluster's head may be unable to read
+
+    def forks(self) -> bool:
+        """Whether a fork server would be of use."""
+        return any(self._forking_cases())
+
+    def begins_with_a_fork(self) -> bool:
+        """If not, importing torch at the start would disturb the first cases."""
+        return next(self._forking_cases(), False)
+
+    def _forking_cases(self) -> Iterator[bool]:
+        for planned in self.plan.families if self.run_id else ():
+            for case in planned.cases(EXAMPLE_DEVICE):
+                yield planned.family.may_fork(case.framework)
 
 
 @dataclass(frozen=True)

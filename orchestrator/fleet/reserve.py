@@ -11,6 +11,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.fleet.hosts import Host, with_reservation
+from orchestrator.fleet.nodes import on_node
 from orchestrator.plan.model import Limits
 
 GRANT_S = 5.0  # that Ray may take to grant resources which are free
@@ -26,7 +27,7 @@ def _for_one_task(resource: str, amount: int) -> int:
 class Reservation:
     def __init__(self, host: Host, amounts: Mapping[str, int]) -> None:
         self.amounts = {resource: amount for resource, amount in amounts.items() if amount}
-        self._on_node = {"ray.io/node-id": host.node_id}
+        self._on_node = on_node(host.node_id)
         self._group = placement_group([self.amounts], bundle_label_selector=[self._on_node]) if self.amounts else None
 
     @property

@@ -22,9 +22,6 @@ from orchestrator.fleet.survey import ask_nodes, survey
 from orchestrator.fleet.work import Assignment, assign, retests, select
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found
-from orchestrator.plan.build import EXAMPLE_DEVICE
-from orchestrator.plan.families import BUILT_IN
-from orchestrator.plan.model import Plan
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.store import manifest as manifests
 from orchestrator.store.dataset import Dataset
@@ -44,7 +41,7 @@ def measure_fleet(
     assert request.run_id
     run_id, plan, dataset = request.run_id, request.plan, Dataset(request.results)
     recorder, mailbox = Recorder(dataset, run_id, plan.tags, progress.row), open_mailbox()
-    surveyed = survey(plan, request.expected, progress.note, env if _begins_with_a_fork(plan) else None)
+    surveyed = survey(plan, request.expected, progress.note, request.begins_with_a_fork())
     manifest, hosts = open_run(request, dataset, surveyed, recorder)
     earlier = stored_links(dataset, run_id) if any(recorder.cases_with_rows()) else []
 
@@ -78,11 +75,6 @@ def measure_fleet(
         recorder.store_older_than(0)
         manifest.finished = True
         manifests.save(dataset, manifest)
-
-
-def _begins_with_a_fork(plan: Plan) -> bool:
-    first = ((planned.family.name, case) for planned in plan.families for case in planned.cases(EXAMPLE_DEVICE))
-    return next((name in BUILT_IN and case.framework == "torch" for name, case in first), False)
 
 
 def _needs_no_other_host(found: Found, _: str, case: Case) -> bool:

@@ -13,8 +13,9 @@ import ray
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.node_task import Mailbox, run_on_node
+from orchestrator.fleet.nodes import living_node_ids, on_node
 from orchestrator.fleet.reserve import TaskOptions
-from orchestrator.fleet.survey import describe_ray_error, living_node_ids, own_fault
+from orchestrator.fleet.survey import describe_ray_error, own_fault
 from orchestrator.fleet.work import Assignment, Ledger, upcoming
 from orchestrator.plan.model import Limits
 from orchestrator.report.progress import ProgressRelay
@@ -41,7 +42,7 @@ class _Task:
 
 def open_mailbox() -> Any:
     """Its process takes a core for a second as it starts, so a run opens it well ahead of its first case."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    here = on_node(ray.get_runtime_context().get_node_id())
     mailbox = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
     mailbox.collect.remote()  # its first answer imports more
     return mailbox

@@ -3,7 +3,7 @@
 import functools
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import ray
 from orchestrator.errors import UsageError
 from orchestrator.fleet import hosts as naming
 from orchestrator.fleet.hosts import NAMELESS, Host
+from orchestrator.fleet.nodes import living_node_ids, on_node, start_fork_server
 from orchestrator.fleet.request import ExpectedHosts
 from orchestrator.hardware.found import Problem
 from orchestrator.plan.host_lists import expand, matches_any
@@ -20,14 +21,16 @@ from orchestrator.store.outcome import Outcome
 from orchestrator.worker.faults import describe_traceback
 from orchestrator.worker.inventory import take_inventory
 
+# A lambda is sent by value, so that nodes need not import this module.
+_CALL = ray.remote(num_cpus=0, max_retries=0)(lambda call, after: call())
 
-def survey(
-    plan: Plan, expected: ExpectedHosts, note: Callable[[str], None], forks_env: Mapping[str, str | None] | None = None
-) -> list[Host]:
-    """The hosts that the plan covers, each with its devices. One that cannot be asked has a stand-in."""
+
+def survey(plan: Plan, expected: ExpectedHosts, note: Callable[[str], None], forks: bool = False) -> list[Host]:
+    """The hosts that the plan covers, each with its devices. One that cannot be asked has a stand-in. With `forks`,
+    they import torch meanwhile."""
     joined, absent = _wait_for_hosts(plan, expected, note)
     _require_matches("--host", plan.hosts, [n for h in joined for n in (h.name, h.hostname, h.address)] + absent)
-    hosts = _take_inventories([host for host in joined if host.matches(plan.hosts)], plan, forks_env)
+    hosts = _take_inventories([host for host in joined if host.matches(plan.hosts)], plan, forks)
     if plan.accelerators:
         devices = [found.device for host in hosts for found in host.devices]
         _require_matches("--accelerator", plan.accelerators, [name for d in devices for name in (d.model, d.name)])
@@ -41,10 +44,6 @@ def survey(
                 f"--device {name!r} is no UUID, serial or host:index of a device that answers: see `devices`"
             )
     return [chosen for host in hosts if (chosen := naming.with_named(host, plan.devices)).devices]
-
-
-def living_node_ids() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
 def _joined_hosts() -> list[Host]:
@@ -93,11 +92,10 @@ def _address_of(name: str) -> str | None:
         return None
 
 
-def _take_inventories(hosts: list[Host], plan: Plan, forks_env: Mapping[str, str | None] | None) -> list[Host]:
-    ask = ray.remote(num_cpus=0, max_retries=0)(take_inventory)
+def _take_inventories(hosts: list[Host], plan: Plan, forks: bool) -> list[Host]:
     timeout_s = plan.limits.discovery_timeout_s
-    arguments = timeout_s, any(planned.family.has_cases for planned in plan.families), forks_env
-    answers = [ask.options(label_selector={"ray.io/node-id": host.node_id}).remote(*arguments) for host in hosts]
+    take = functools.partial(take_inventory, timeout_s, any(planned.family.has_cases for planned in plan.families))
+    answers = [_ask(host, take, after=start_fork_server(host.node_id) if forks else None) for host in hosts]
     if answers:
         ray.wait(answers, num_returns=len(answers), timeout=timeout_s + plan.limits.silence_s)
     surveyed = []
@@ -113,9 +111,7 @@ def _take_inventories(hosts: list[Host], plan: Plan, forks_env: Mapping[str, str
 
 def ask_nodes(calls: Sequence[tuple[Host, Callable[[], Any]]], limit_s: float, grace_s: float) -> list[Any]:
     """Makes each call on its host, reserving nothing. Where there is no answer, an outcome says why."""
-    # A lambda is sent by value, so that nodes need not import this module.
-    ask = ray.remote(num_cpus=0, max_retries=0)(lambda call: call())
-    asked = {ask.options(label_selector={"ray.io/node-id": host.node_id}).remote(call): host for host, call in calls}
+    asked = {_ask(host, call): host for host, call in calls}
     waiting, deadline = list(asked), time.monotonic() + limit_s + grace_s
     try:
         while waiting and time.monotonic() < deadline:
@@ -126,6 +122,10 @@ def ask_nodes(calls: Sequence[tuple[Host, Callable[[], Any]]], limit_s: float, g
     finally:
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=0)[1] if asked else ():
             ray.cancel(answer, force=True)
+
+
+def _ask(host: Host, call: Callable[[], Any], after: Any = None) -> Any:
+    return _CALL.options(label_selector=on_node(host.node_id)).remote(call, after)
 
 
 def _answer(reference: Any) -> Any:

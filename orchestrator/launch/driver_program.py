@@ -1,11 +1,12 @@
 """The program of the driver's process: it joins or starts Ray, carries out one request, and reports as it goes.
 
-An embedded Ray is started before our own modules are imported, and these while it starts. So the request comes pickled.
+Most of our own modules are imported only while Ray starts its processes. So the request comes pickled.
 """
 
 import contextlib
 import importlib
 import logging
+import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -13,19 +14,19 @@ from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
-from orchestrator.launch.embedded import embedded_ray, import_ray
-from orchestrator.launch.preload import importing_meanwhile
+from orchestrator.launch.attach import Cluster, join
+from orchestrator.launch.embedded import NUMPY_VARIABLES, embedded_ray, import_ray
 from orchestrator.worker.processes import attach, await_log, await_turn
 
 if TYPE_CHECKING:
     from orchestrator.fleet.request import Ending
 
 
-def main(request: bytes, address: str | None, send: Callable[[object], None]) -> "Ending":
+def main(request: bytes, cluster: Cluster | None, send: Callable[[object], None]) -> "Ending":
     interrupts = Interrupts()
     try:
         interrupts.listen()
-        with _ray(request, address) as env:
+        with _ray(cluster) as env:
             interrupts.listen()
             # This imports Ray, which reads its settings then: so not before an embedded Ray has set its own.
             from orchestrator.launch.serving import serve
@@ -37,13 +38,10 @@ def main(request: bytes, address: str | None, send: Callable[[object], None]) ->
         return _ending_by(error)
 
 
-def _ray(request: bytes, address: str | None) -> contextlib.AbstractContextManager[Mapping[str, str | None]]:
-    if not address:
+def _ray(cluster: Cluster | None) -> contextlib.AbstractContextManager[Mapping[str, str | None]]:
+    if not cluster:
         return embedded_ray(meanwhile=_import_our_own)
-    from orchestrator.launch.attach import join
-
-    with importing_meanwhile("orchestrator.launch.serving"):
-        join(address, pickle.loads(request).plan)
+    join(cluster)
     return contextlib.nullcontext({})
 
 
@@ -74,8 +72,8 @@ if __name__ == "__main__":
         if is_embedded:
             import_ray()
         else:
-            import numpy  # noqa: F401  # it sets a variable, which is unsafe once Ray's threads read the environment
+            os.environ.update(NUMPY_VARIABLES)
             import ray  # noqa: F401
     await_log()
-    request, address = await_turn()
-    send(main(request, address, send))
+    request, cluster = await_turn()
+    send(main(request, cluster, send))

@@ -19,6 +19,8 @@ from orchestrator.worker.socket_folder import socket_folder
 
 # Ray before 2.56 hides every accelerator from a task that reserves none, such as the one that takes the inventory.
 SHOW_ACCELERATORS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+# NumPy would add this as it is imported, and a thread of Ray's that reads the environment just then crashes.
+NUMPY_VARIABLES = {"OPENBLAS_MAIN_FREE": "1"}
 
 _PRIVACY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -50,13 +52,7 @@ _SPEED = {
 }
 # The programs of the dashboard, which is also what reports usage, the autoscaler, and the forwarder of logs.
 _UNNEEDED = ("/ray/dashboard/dashboard.py", "/ray/autoscaler/_private/monitor.py", "/ray/_private/log_monitor.py")
-_SETTINGS = {
-    **_PRIVACY,
-    **_SPEED,
-    **SHOW_ACCELERATORS,
-    # NumPy would add this as it is imported, and a thread of Ray's that reads the environment just then crashes.
-    "OPENBLAS_MAIN_FREE": "1",
-}
+_SETTINGS = {**_PRIVACY, **_SPEED, **SHOW_ACCELERATORS, **NUMPY_VARIABLES}
 
 
 def import_ray() -> None:

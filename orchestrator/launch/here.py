@@ -15,9 +15,9 @@ from typing import IO
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Connected, Ending, Measured, Request
+from orchestrator.launch.attach import Cluster, runtime_environment
 from orchestrator.launch.head_start import head_start
 from orchestrator.launch.preload import importing_meanwhile
-from orchestrator.plan.build import EXAMPLE_DEVICE
 from orchestrator.report.progress import Progress
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.manifest import record_path
@@ -29,12 +29,19 @@ STOP_LIMIT_S = 30.0
 
 
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
-    cases = (case for planned in request.plan.families for case in planned.cases(EXAMPLE_DEVICE))
-    forks = bool(request.run_id and any(case.framework == "torch" for case in cases))
-    with _open_log(request) as log, interrupts.held(), head_start().driver(not address, forks) as process:
+    cluster = None
+    if address:
+        cluster = Cluster(
+            address, runtime_environment(request.plan), request.begins_with_a_fork() and not request.plan.hosts
+        )
+    with _open_log(request) as log, interrupts.held(), head_start().driver(not address, request.forks()) as process:
         process.move_output_to(log)
-        process.give_turn((pickle.dumps(request), address))
-        with importing_meanwhile("orchestrator.state.review") if request.run_id else contextlib.nullcontext():
+        process.give_turn((pickle.dumps(request), cluster))
+        with (
+            importing_meanwhile("orchestrator.state.review", "orchestrator.store.merge")
+            if request.run_id
+            else contextlib.nullcontext()
+        ):
             return _follow(process, request, address, progress, interrupts)
 
 

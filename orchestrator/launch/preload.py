@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def importing_meanwhile(module: str) -> Iterator[None]:
+def importing_meanwhile(*modules: str) -> Iterator[None]:
     """The block's end waits for the import, which must not outlast the program."""
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(importlib.import_module, module)
+        for module in modules:
+            pool.submit(importlib.import_module, module)
         yield

@@ -82,6 +82,10 @@ class Family:
     def has_cases(self) -> bool:
         return hasattr(self.module, "cases")
 
+    def may_fork(self, framework: str | None) -> bool:
+        """Whether its process may find torch imported. A user's family may set variables before it imports torch."""
+        return framework == "torch" and self.name in BUILT_IN
+
     def preset(self, name: str) -> dict[str, Any]:
         presets = getattr(self.module, "PRESETS", {})
         return presets[name].model_dump(mode="json") if name in presets else {}

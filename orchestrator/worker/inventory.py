@@ -1,14 +1,12 @@
 """Asks a node what it is, within a time limit."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.hardware import probe, sysfs, topology
 from orchestrator.hardware.found import Found, Problem
 from orchestrator.topology.labels import INSTANCE, SLURM_ADDRESS, SLURM_PATTERN
-from orchestrator.worker.fork_server import start_own_server
 from orchestrator.worker.frameworks import versions
 from orchestrator.worker.processes import Process
 
@@ -28,13 +26,8 @@ class Inventory:
     labels: dict[str, str] = field(default_factory=dict)  # that tell its place in the topology
 
 
-def take_inventory(
-    timeout_s: float, for_cases: bool = True, forks_env: Mapping[str, str | None] | None = None
-) -> Inventory:
-    """A run of checks alone is not `for_cases`, and needs no framework that can drive the devices. With `forks_env`,
-    the fork server imports torch meanwhile, since Ray is likely to give this worker the node's families too."""
-    if forks_env is not None:
-        start_own_server(forks_env)
+def take_inventory(timeout_s: float, for_cases: bool = True) -> Inventory:
+    """A run of checks alone is not `for_cases`, and needs no framework that can drive the devices."""
     variables = [(vendor.resource, name) for vendor in probe.VENDORS.values() for name in vendor.visibility_variables]
     visible: dict[str, list[str]] = {
         resource: [part.strip() for part in os.environ[name].split(",") if part.strip() not in ("", "-1", "NoDevFiles")]

@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.probe import VENDORS
-from orchestrator.plan.families import BUILT_IN
 from orchestrator.store.outcome import Outcome
 from orchestrator.worker import faults, ranks
 from orchestrator.worker.bytecode import bytecode_variables
@@ -82,12 +81,11 @@ def _launch(job: Job | Upcoming, devices: Sequence[Found], env: Mapping[str, str
 
 
 def may_fork(job: Job | Upcoming) -> bool:
-    """A user's family may set variables before it imports torch. NCCL's ranks have variables of their own too."""
+    """NCCL's ranks have variables of their own, which torch reads as it is imported."""
+    family = job.family.family
     if isinstance(job, Upcoming):
-        is_plain_torch = job.framework == "torch"
-    else:
-        is_plain_torch = all(case.framework == "torch" and (case.layout in ALONE or job.on_cpus) for case in job.queue)
-    return is_plain_torch and job.family.family.name in BUILT_IN
+        return family.may_fork(job.framework)
+    return all(family.may_fork(case.framework) and (case.layout in ALONE or job.on_cpus) for case in job.queue)
 
 
 def _parts(job: Job, layout: Layout, group_of: Callable[[Found], str]) -> list[Job]:

@@ -83,6 +83,12 @@ def test_ddp_and_fsdp_train_and_a_rank_that_is_slowed_down_is_named(run, ranks):
     assert {details["rank"] for details in slowed.details} == {1}
 
 
+def test_two_hosts_train_together(run):
+    rows = run(["a", "b"], SLOWED, "modes=[]", "parallel=fsdp", "shapes=4x512", "steps=3", "warmup_steps=1")
+    assert set(rows.status) == {"ok"} and rows.dropna(subset="efficiency").host.nunique() == 2
+    assert {details["rank"] for details in rows[rows.cause == "slow-rank"].details} == {1}
+
+
 def test_gpus_copy_from_the_host_at_once(run):
     rows = run(["a,b"], "host-link", "directions=h2d")
     assert list(rows[rows.case_name == "h2d-2-at-once-16MiB"].status) == ["ok", "ok"]
