@@ -152,7 +152,7 @@ def month(folder: Path, poll_minutes: int = 10) -> None:
     with (
         mock.patch("time.time", lambda: now),
         mock.patch("orchestrator.store.recorder.datetime", stamps),
-        mock.patch("orchestrator.check.examination.apart", lambda limit_s, read: read()),
+        mock.patch("orchestrator.host_check.examination.call_in_child", lambda limit_s, read: read()),
     ):
         watch = service.Service(str(results), host.root, None)
         watch._poller.groups.append(0)
@@ -200,7 +200,7 @@ def fleet(folder: Path, hosts: int = 512) -> None:
             replace(f, device=replace(f.device, device_id=f"{f.device.device_id}-{name}")) for f in facts.devices
         ]
         own = replace(facts, machine=replace(facts.machine, name=name), devices=tuple(devices))
-        with mock.patch.object(looks, "read_apart", return_value=(own, None)):
+        with mock.patch.object(looks, "read_in_child", return_value=(own, None)):
             for _ in range(2):
                 storing._store_record(dataset, looks.poll(host.root, None, None).record)
     print(f"without summaries: {timed()}")

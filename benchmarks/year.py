@@ -28,7 +28,7 @@ import pyarrow.parquet as pq
 from fleets import PER_HOST, PROJECT, Cost, middle, python, with_bytecode
 
 from orchestrator.causes import CAUSES
-from orchestrator.check.remembering import Remembered, recall
+from orchestrator.host_check.host_incidents import HostIncidents, recall
 from orchestrator.judge.observations import observe_check
 from orchestrator.store import parquet
 from orchestrator.store.dataset import Dataset, new_data_path
@@ -123,7 +123,7 @@ class Site:
     def check_now(self, host: str, kind: int = 0) -> None:
         """What `check --results` does once it has read its host."""
         recalled, (rows, record) = recall(self.dataset, host), self.check(host, datetime.now(UTC), kind)
-        Remembered(self.dataset, observe_check(rows), recalled.follows).store(
+        HostIncidents(self.dataset, observe_check(rows), recalled.follows).store(
             rows, replace(record, finished=True), None
         )
 

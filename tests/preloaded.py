@@ -13,7 +13,7 @@ _CONTEXT.set_forkserver_preload(
         *(f"orchestrator.{name}" for name in ("cli.app", "cli.verdicts", "plan.build", "store.parquet", "store.sql")),
         *(f"orchestrator.state.{name}" for name in ("compacting", "deciding", "dossier", "tables")),
         *(f"orchestrator.report.{name}" for name in ("checked", "device_page", "page", "prometheus", "run", "status")),
-        *("orchestrator.check.remembering", "orchestrator.compare.stored", "orchestrator.imports.store"),
+        *("orchestrator.host_check.host_incidents", "orchestrator.compare.stored", "orchestrator.imports.store"),
         __name__,
     ]
 )

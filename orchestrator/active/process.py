@@ -34,14 +34,14 @@ def outcome_of(error: CudaError, device: Device) -> Outcome:
 
 
 def serve(device: Device, thresholds: Thresholds, names: Sequence[str], send: Callable[[object], None]) -> None:
-    checks = None
+    tests = None
     for name in names:
         await_turn()
         try:
-            from orchestrator.active.checks import Checks  # a host may lack cuda.bindings
+            from orchestrator.active.gpu_tests import GpuTests  # a host may lack cuda.bindings
 
-            checks = checks or Checks(device, thresholds)
-            send(tuple(getattr(checks, name.replace("-", "_"))()))
+            tests = tests or GpuTests(device, thresholds)
+            send(tuple(getattr(tests, name.replace("-", "_"))()))
         except ImportError as error:
             why = f"cuda.bindings cannot be loaded on this host ({error}): install cuda-core[cu13] there"
             send((Outcome("unavailable", why),))

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.hardware.found import Found
-from orchestrator.model import HEALTH
-from orchestrator.plan.expect import Expected
+from orchestrator.model import HEALTH, Expectations
 from orchestrator.store.outcome import Checked, Outcome
 from tasks.settings import BaseSettings
 from tasks.spec import Fault
@@ -34,10 +33,10 @@ class Look:
 
 
 def look(
-    settings: Settings, host: str, devices: Sequence[Found], expected: Expected | None, before: Look | None
+    settings: Settings, host: str, devices: Sequence[Found], expected: Expectations | None, before: Look | None
 ) -> Look:
     """`devices` are the run's on this host. A fault that the look `before` did not show arose during the run."""
-    from orchestrator.checks.examine import counters_of, judge_host
+    from orchestrator.checks.judging import counters_of, judge_host
     from orchestrator.checks.reading import read_host
 
     facts = read_host(Path(settings.root), Path(settings.kernel_log) if settings.kernel_log else None)
@@ -46,7 +45,7 @@ def look(
     at = {found.device.pci_address: found.device.device_id for found in devices if found.device.pci_address}
     subjects: dict[tuple[str, str | None], list[Outcome]] = {}
     columns: dict[tuple[str, str | None], Mapping[str, Any]] = {}
-    for result in judge_host(facts, before.counters if before else None, expected.declared() if expected else None):
+    for result in judge_host(facts, before.counters if before else None, expected):
         device_id = ids.get(result.device_id) if result.device_id else None
         if result.device_id and not device_id and (is_surveyed or not result.faults):
             continue  # the run was not given this device

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.checks.facts import Check
 
-_NO_SUBJECTS = ("examine", "family", "reading", "registry")  # these use the checks
+_NO_SUBJECTS = ("family", "judging", "reading", "registry")  # these use the checks
 
 
 @functools.cache

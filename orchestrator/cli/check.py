@@ -19,7 +19,7 @@ from orchestrator.cli.repair import MaxOut, as_share, slurm_here
 from orchestrator.errors import UsageError
 
 if TYPE_CHECKING:
-    from orchestrator.check.verdict import HostCheck
+    from orchestrator.host_check.command import HostCheck
 
 
 class ExitCodes(StrEnum):
@@ -58,7 +58,7 @@ def check(
     output: MetricsOption = MetricsFormat.table,
 ) -> None:
     """Examine this host's logs, counters, links and disks, in a second and beside any job."""
-    from orchestrator.check.verdict import check_host
+    from orchestrator.host_check.command import check_host
 
     with _errors_as(exit_codes):
         if results == "":  # as an unset variable gives

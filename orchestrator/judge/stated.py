@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import orchestrator.checks.examine  # for the causes that it declares
+import orchestrator.checks.judging  # for the causes that it declares
 import orchestrator.topology.cabling  # noqa: F401  # likewise
 from orchestrator.causes import CAUSES, Cause, cause
 from orchestrator.checks.registry import built_in

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from orchestrator.errors import UsageError
 from orchestrator.model import Expectations
-from orchestrator.plan.expect import Expected, absent_hosts, declared_for
+from orchestrator.plan.expect import Expected, absent_hosts, expected_of
 from orchestrator.plan.overrides import Overrides
 from orchestrator.plan.thresholds import Thresholds
 
@@ -36,7 +36,7 @@ class Criteria:
         return self.thresholds.model_dump(exclude_defaults=True)
 
     def expected_of(self, host: str) -> Expectations | None:
-        return declared_for(host, self.expect)
+        return expected_of(host, self.expect)
 
     def absent_hosts(self, present: Iterable[str]) -> list[str]:
         return absent_hosts(self.expect, present)

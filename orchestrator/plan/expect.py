@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from orchestrator.model import Expectations
 from orchestrator.plan.host_lists import as_patterns, expand, is_glob, matches_any, names_of
 from tasks.settings import BaseSettings, Count, Names, Positive, Whole, at_most
 
@@ -61,18 +62,7 @@ def absent_hosts(entries: Sequence[Expected], present: Iterable[str]) -> list[st
     return [name for name in named if name.lower() not in here]
 
 
-def expected_of(host: str, entries: Sequence[Expected]) -> Expected | None:
-    """All the entries that name the host, as one: key by key, a later entry overrides an earlier one."""
-    merged = None
-    for entry in entries:
-        if matches_any(names_of(host), entry.hosts):
-            merged = (
-                merged.model_copy(update={key: getattr(entry, key) for key in entry.declared()}) if merged else entry
-            )
-    return merged
-
-
-def declared_for(host: str, entries: Sequence[Expected]) -> dict[str, Any] | None:
-    """None where no entry names the host."""
-    entry = expected_of(host, entries)
-    return entry.declared() if entry else None
+def expected_of(host: str, entries: Sequence[Expected]) -> Expectations | None:
+    """Key by key, a later entry overrides an earlier one. None where no entry names the host."""
+    own = [entry for entry in entries if matches_any(names_of(host), entry.hosts)]
+    return {key: value for entry in own for key, value in entry.declared().items()} if own else None

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from orchestrator.hardware.peaks import PEAK_DTYPES, Peak
+from orchestrator.model import Expectations
 from orchestrator.plan.checks import Commands
-from orchestrator.plan.expect import Expect, HostList
+from orchestrator.plan.expect import Expect, HostList, expected_of
 from orchestrator.plan.families import PRESETS, Family
 from orchestrator.plan.host_lists import refuse_too_many
 from orchestrator.plan.thresholds import Thresholds
@@ -66,6 +67,9 @@ class Plan(BaseSettings):
     def _limit_all_lists_together(self) -> Self:
         refuse_too_many([self.hosts, self.expect_hosts, *(entry.hosts for entry in self.expect)])
         return self
+
+    def expected_of(self, host: str) -> Expectations | None:
+        return expected_of(host, self.expect)
 
     def supplied_peaks(self) -> dict[str, Peak]:
         return {name: Peak(name, peak.tflops, peak.memory_gb_per_s) for name, peak in self.peaks.items()}

@@ -26,6 +26,6 @@ class Overrides:
         return Thresholds.model_validate({**stored, **self.thresholds}).model_dump(exclude_defaults=True)
 
     def expected_of(self, host: str) -> Expectations:
-        from orchestrator.plan.expect import declared_for
+        from orchestrator.plan.expect import expected_of
 
-        return declared_for(host, self.expect or ()) or {}
+        return expected_of(host, self.expect or ()) or {}

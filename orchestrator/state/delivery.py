@@ -73,8 +73,8 @@ def open_delivery(dataset: Dataset, overrides: Overrides) -> Delivery:
     """A delivery's evidence does not grow old: the document gives its dates."""
     memory, catalog, expect = remember(dataset), Catalog(dataset, with_checks=True), overrides.expect or ()
     fleet = fleet_now(memory, overrides, max_age_s=math.inf)
-    hosts = [host for name, host in fleet.hosts.items() if expected_of(name, expect)]
-    retired = [host.name for host in fleet.retired if expected_of(host.name, expect)]
+    hosts = [host for name, host in fleet.hosts.items() if expected_of(name, expect) is not None]
+    retired = [host.name for host in fleet.retired if expected_of(host.name, expect) is not None]
     retired += absent_hosts(expect, [*fleet.hosts, *retired])
     if not (hosts or retired):
         raise UsageError(f"`expect` names none of the hosts of {dataset.location}: {some_of(sorted(fleet.hosts))}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator.checks.family import Look, Settings, look
 from orchestrator.hardware.found import Found
-from orchestrator.plan.expect import Expected
+from orchestrator.model import Expectations
 from orchestrator.store.outcome import Outcome
 from orchestrator.worker.fork_server import OWN_SERVER
 from orchestrator.worker.processes import Process, attach
@@ -15,7 +15,7 @@ def examine(
     settings: Settings,
     host: str,
     devices: Sequence[Found],
-    expected: Expected | None,
+    expected: Expectations | None,
     before: Look | None,
     limit_s: float,
 ) -> Look | Outcome:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from orchestrator.checks.examine import counters_of, judge_host
+from orchestrator.checks.judging import counters_of, judge_host
 from orchestrator.checks.reading import read_again
 from orchestrator.hardware import nvidia, nvidia_health
 from orchestrator.plan.expect import Expected

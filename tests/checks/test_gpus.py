@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from orchestrator.checks.examine import judge_host
+from orchestrator.checks.judging import judge_host
 from orchestrator.hardware import nvidia_health
 from tests.checks.trees import HEALTHY
 from tests.fakes import amdsmi

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.checks.examine import judge_host
 from orchestrator.checks.facts import HostFacts
+from orchestrator.checks.judging import judge_host
 from orchestrator.checks.kernel_log import DAMAGE
 from orchestrator.checks.log_lines import LINES
 from orchestrator.checks.registry import built_in

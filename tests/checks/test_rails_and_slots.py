@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.check.verdict import check_host
+from orchestrator.host_check.command import check_host
 from tests.checks.test_kernel_log import bandwidth
 from tests.checks.trees import GPU, NIC, Tree
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.checks.examine import judge_host
+from orchestrator.checks.judging import judge_host
 from tests.checks.trees import AMD_GPU, BOOT_ID, GPU, NIC, summary
 
 DOWN = {"state": "1: DOWN", "rate": 40}

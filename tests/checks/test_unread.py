@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.checks.examine import judge_host
+from orchestrator.checks.judging import judge_host
 from tests.checks.trees import AMD_GPU, GPU, with_gpus
 
 CARDS = [{"uuid": f"GPU-{n}", "address": f"0000:{n}b:00.0"} for n in range(4)]

@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from orchestrator.checks.examine import counters_of, judge_host
+from orchestrator.checks.judging import counters_of, judge_host
 from orchestrator.checks.reading import read_host
 from orchestrator.incidents import views
 from orchestrator.incidents.fleet import fold

@@ -6,7 +6,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from orchestrator.causes import CAUSES
-from orchestrator.check.remembering import Remembered, catch_up, recall
+from orchestrator.host_check.host_incidents import HostIncidents, recall
+from orchestrator.host_check.unjudged_runs import catch_up
 from orchestrator.incidents import views
 from orchestrator.judge.observations import observe_check
 from orchestrator.plan.overrides import Overrides
@@ -60,7 +61,7 @@ class Site:
         recalled, began_at = recall(self.dataset, host), time.time()
         rows = self.health_rows(host) + (self._self_tests(host) if active else [])
         rows = stamped(rows, run_id, began_at + 1)
-        remembered = Remembered(
+        remembered = HostIncidents(
             self.dataset,
             observe_check(rows, began_at=began_at),
             recalled.follows,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.check.remembering import catch_up
+from orchestrator.host_check.unjudged_runs import catch_up
 from orchestrator.state.catch_up import Observer
 from orchestrator.state.compacting import compact
 from orchestrator.state.memory import Memory

@@ -8,10 +8,10 @@ import duckdb
 import pandas as pd
 import pytest
 
-from orchestrator.check.verdict import check_host
 from orchestrator.cli.app import main
 from orchestrator.errors import UsageError
 from orchestrator.hardware import nvidia, nvidia_activity, nvidia_health
+from orchestrator.host_check.command import check_host
 from orchestrator.operate.watch import children, service, storing
 from orchestrator.operate.watch.sampling import Sample
 from orchestrator.operate.watch.summaries import Summaries

@@ -19,9 +19,9 @@ expect:
 """
     entries = Plan.model_validate(planned(tmp_path, text).model_dump(mode="json")).expect
     entry = expected_of("gpu7", entries)
-    assert (entry.devices, entry.ports, entry.driver) == (4, 0, "580.10")
-    assert entry.declared()["at_least"] == {"gemm/bf16-*": 650}
-    assert expected_of("gpu1", entries).devices == 8
+    assert (entry["devices"], entry["ports"], entry["driver"]) == (4, 0, "580.10")
+    assert entry["at_least"] == {"gemm/bf16-*": 650}
+    assert expected_of("gpu1", entries)["devices"] == 8
     assert expected_of("login", entries) is None
 
 

@@ -1,6 +1,6 @@
 """Rails that have been down since boot, which only like hosts can show up."""
 
-from orchestrator.check.verdict import check_host
+from orchestrator.host_check.command import check_host
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state import deciding
 from orchestrator.state.now import fleet_status, remember

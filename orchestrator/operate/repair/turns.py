@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from orchestrator.check.mounted import require_mounted
 from orchestrator.errors import UsageError
 from orchestrator.hardware import sysfs
+from orchestrator.host_check.mounted import require_mounted
 from orchestrator.store.dataset import DataFile, Dataset, Vanished
 
 FOLDER = "_turns"

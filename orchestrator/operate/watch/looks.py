@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.check.examination import Examination, judged, read_apart, with_stored_ids
-from orchestrator.check.record import Record, record_of
 from orchestrator.checks import kernel_log, mounts, under_jobs
 from orchestrator.checks.counters import Counters, with_rises
-from orchestrator.checks.examine import counters_of, judge_host
 from orchestrator.checks.facts import Access, HostFacts
+from orchestrator.checks.judging import counters_of, judge_host
 from orchestrator.checks.reading import LIMIT_S
+from orchestrator.host_check.examination import Examination, judged, read_in_child, with_stored_ids
+from orchestrator.host_check.record import Record, record_of
 from orchestrator.model import UNCOUNTED, Expectations
 from orchestrator.store.outcome import Checked
 from orchestrator.store.telemetry import Summary
 
 if TYPE_CHECKING:
-    from orchestrator.check.config import Config
+    from orchestrator.host_check.config import Config
 
 # Ports, mounts and the fabric come up in this time. Otherwise each boot would count as a failure of theirs.
 _BOOTING_S = 300
@@ -52,12 +52,11 @@ def poll(
 ) -> Poll:
     """All that `check` does, and the comparison of the GPUs by these summaries."""
     plan, began_at = config.plan if config else None, time.time()
-    facts, before = read_apart(root, None, plan, earlier, stuck)
+    facts, before = read_in_child(root, None, plan, earlier, stuck)
     if last and not facts.is_read("gpu"):  # so that the log's events stay with their cards
         facts = replace(facts, devices=last.facts.devices)
-    examined = judged(facts, before, root, plan)
-    results = [*examined.results, *under_jobs.compare(with_stored_ids(facts, plan), summaries)]
-    examined = replace(examined, results=[config.with_doubts(each) if config else each for each in results])
+    examined = judged(facts, before, root, config)
+    examined.results.extend(under_jobs.compare(with_stored_ids(facts, plan), summaries))
     if (facts.machine.uptime_s or _BOOTING_S) < _BOOTING_S:
         record = _of_log_alone(examined, began_at)
     else:

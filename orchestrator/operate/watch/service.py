@@ -9,13 +9,13 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.check.apart import apart
-from orchestrator.check.examination import refuse_bad_paths
-from orchestrator.check.record import Record
-from orchestrator.check.remembering import previous_counters
 from orchestrator.checks.counters import Counters
 from orchestrator.errors import UsageError
 from orchestrator.hardware.machine import read_machine
+from orchestrator.host_check.child_process import call_in_child
+from orchestrator.host_check.examination import refuse_bad_paths
+from orchestrator.host_check.host_incidents import previous_counters
+from orchestrator.host_check.record import Record
 from orchestrator.operate.watch import looks, sampling, spool, storing
 from orchestrator.operate.watch.changes import Changes
 from orchestrator.operate.watch.children import Child
@@ -26,7 +26,7 @@ from orchestrator.store.dataset import Dataset
 from orchestrator.store.telemetry import Summary
 
 if TYPE_CHECKING:
-    from orchestrator.check.config import Config
+    from orchestrator.host_check.config import Config
 
 POLL_S, SAMPLE_S = 60, 10
 _TICK_S = 0.25  # also the time that the lines of one fault get to arrive
@@ -105,7 +105,7 @@ class Service:
         """It is read for each poll, or we would reopen what a `check` with a corrected file has ended."""
         if not self._config_file:
             return None
-        from orchestrator.check.config import read_config  # pydantic is large
+        from orchestrator.host_check.config import read_config  # pydantic is large
 
         return read_config(self._config_file, self._host, self._last.expected if self._last else None)
 
@@ -113,7 +113,7 @@ class Service:
         """Checks may have looked at the host while we were away."""
         own = self._spool.counters()
         with contextlib.suppress(TimeoutError, ChildProcessError, RuntimeError):
-            stored = apart(4, lambda: previous_counters(Dataset(self._results), self._host))
+            stored = call_in_child(4, lambda: previous_counters(Dataset(self._results), self._host))
             if stored and not (own and own.read_at >= stored.read_at):
                 return replace(stored, rises=own.rises if own and own.boot_id == stored.boot_id else {})
         return own

@@ -10,10 +10,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
-from orchestrator.check.mounted import state_folder
-from orchestrator.check.record import Record
 from orchestrator.checks.counters import Counters
 from orchestrator.errors import UsageError
+from orchestrator.host_check.mounted import state_folder
+from orchestrator.host_check.record import Record
 from orchestrator.store import logs
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.manifest import Manifest

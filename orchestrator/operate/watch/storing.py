@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from orchestrator.check.mounted import require_mounted
-from orchestrator.check.record import Record
-from orchestrator.check.remembering import Remembered, previous_counters
+from orchestrator.host_check.host_incidents import HostIncidents, previous_counters
+from orchestrator.host_check.mounted import require_mounted
+from orchestrator.host_check.record import Record
 from orchestrator.incidents import views
 from orchestrator.incidents.verdicts import Audit
 from orchestrator.operate.watch.spool import SUMMARY, Spool, kind_of
@@ -66,7 +66,7 @@ def _store_record(dataset: Dataset, record: Record) -> Audit:
     counters, stored = record.counters, previous_counters(dataset, seen.host)
     if counters and stored and counters.read_at < stored.read_at <= now:
         counters = None
-    remembered = Remembered(dataset, seen, 0, late_at=now if is_late else 0)
+    remembered = HostIncidents(dataset, seen, 0, late_at=now if is_late else 0)
     remembered.store(record.rows, record.manifest, counters)
     return replace(views.of_check(remembered.fleet, seen.host, seen.run_id), damaged_files=remembered.damaged)
 

@@ -3,10 +3,8 @@
 Many hosts do so at once, so a check reads only its own host's files, unless its verdict depends on the others.
 """
 
-import json
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from orchestrator.checks.counters import Counters
@@ -19,20 +17,15 @@ from orchestrator.incidents.peers import SOLD_SIZES
 from orchestrator.incidents.repeats import REPEAT
 from orchestrator.incidents.shared_parts import trouble_in
 from orchestrator.model import Expectations, Observation
-from orchestrator.state.memory import Memory, pruned
-from orchestrator.store import layout, logs
-from orchestrator.store.dataset import DataFile, Dataset, host_folder
+from orchestrator.state.memory import pruned
+from orchestrator.store import logs
+from orchestrator.store.dataset import Dataset
 from orchestrator.store.decisions import load_decisions
 from orchestrator.store.logs import Log
-from orchestrator.store.manifest import CHECK_PRESET, Manifest, record_path
+from orchestrator.store.manifest import Manifest, record_path
 from orchestrator.store.schema import Row
 from orchestrator.topology.known import topology_of
 from orchestrator.topology.wiring import Topology
-
-# More than this is left to `status`, since a prolog cannot wait for it.
-_MOST_RUNS, _MOST_FILES, _MOST_BYTES = 10, 500, 2**25
-NOT_CAUGHT_UP = "The dataset has results that no command has read yet: run `status` once, with the right to write."
-_ABANDONED_S = 600  # a run that has stored nothing for so long is not going on
 
 
 @dataclass
@@ -44,62 +37,13 @@ class Recalled:
     expected: Expectations | None = None  # under which it was last looked at
 
 
-@dataclass
-class CaughtUp:
-    unstored: list[Observation] = field(default_factory=list)  # such as what a run that is going on has found so far
-    notes: list[str] = field(default_factory=list)
-
-
 def recall(dataset: Dataset, host: str) -> Recalled:
     log = logs.load(dataset, host).observations
     expected = next((each.expected for each in reversed(log) if each.expected is not None), None)
     return Recalled(previous_counters(dataset, host), order.last_order(log), expected)
 
 
-def _is_merged_from(dataset: Dataset, file: DataFile, log: Log) -> bool:
-    try:
-        return layout.is_merged(file) and layout.is_made_of(dataset, file, log.files)
-    except UsageError:  # `status` names it
-        return True
-
-
-def catch_up(dataset: Dataset, host: str) -> CaughtUp:
-    """Observes the host's runs that no command has judged yet, which takes DuckDB."""
-    log = logs.load(dataset, host)
-    files = [f for f in dataset.files(host_folder(host)) if f.is_data and log.files.get(f.path) != f.size]
-    files = [] if log.damaged else [file for file in files if not _is_merged_from(dataset, file, log)]
-    if not files:
-        return CaughtUp()
-    if len(files) > _MOST_FILES or sum(file.size for file in files) > _MOST_BYTES:
-        return CaughtUp(notes=[NOT_CAUGHT_UP])
-    stored_at = {layout.run_of(f.name) or f.name: (f.modified_ns or 0) / 1e9 for f in sorted(files, key=_by_time)}
-    records = {run_id: _record_of(dataset, run_id) for run_id in stored_at}
-    if sum(record.get("plan", {}).get("preset") != CHECK_PRESET for record in records.values()) > _MOST_RUNS:
-        return CaughtUp(notes=[NOT_CAUGHT_UP])
-    unfinished = (run_id for run_id, record in records.items() if record.get("finished") is False)
-    going_on = {run_id for run_id in unfinished if time.time() - stored_at[run_id] < _ABANDONED_S}
-
-    from orchestrator.state.catch_up import Observer
-
-    observer, caught_up = Observer(memory := Memory(dataset)), CaughtUp()
-    if records.keys() - going_on and not observer.catch_up(but_runs=going_on):  # the dataset is read-only
-        caught_up.unstored += memory.log_of(host).observations
-    caught_up.unstored += observer.glance(going_on, host)
-    return caught_up
-
-
-def _by_time(file: DataFile) -> int:
-    return file.modified_ns or 0
-
-
-def _record_of(dataset: Dataset, run_id: str) -> dict:
-    try:
-        return dict(json.loads(dataset.read(record_path(run_id))))
-    except (UsageError, ValueError, TypeError):  # an import has none
-        return {}
-
-
-class Remembered:
+class HostIncidents:
     """The incidents of a host, with a new check of it."""
 
     def __init__(
@@ -115,31 +59,34 @@ class Remembered:
         self._dataset, self._seen, self._log = dataset, seen, logs.load(dataset, seen.host)
         self._decisions, damaged = load_decisions(dataset)
         self.damaged = self._log.damaged | damaged
-        unstored = _not_outdated(unstored, self._log)
-        self._log.forget_rows_of({each.run_id for each in unstored})  # which may take the place of their whole run
-        self._unstored = {each.key for each in unstored}.difference(self._log.stored_keys)
-        known = order.added(self._log.observations, unstored, seen.at, live_since=0)
+        own = {seen.host: self._placed(follows, _not_outdated(unstored, self._log), is_late=bool(late_at))}
+        self._topology = Topology()
+        related = {name: logs.load(dataset, name).observations for name in self._log.hints.get("related", ())}
+        self.fleet = self._fold(related | own)
+        if any(trouble_in(each) for each in self._history.incidents if not each.ended):
+            self._topology = topology_of(dataset)
+        cards = sorted({device.device_id for each in own[seen.host] for device in each.inventory.devices})
+        if self._log.hints.get("cards") != cards or self._topology or _depends_on_others(self._history):
+            self._fold_with_all_hosts(own, cards)
+
+    def _placed(self, follows: float, unstored: Sequence[Observation], is_late: bool) -> list[Observation]:
+        """The host's observations in their order, with the new one."""
+        seen, log = self._seen, self._log
+        log.forget_rows_of({each.run_id for each in unstored})  # which may take the place of their whole run
+        self._unstored = {each.key for each in unstored}.difference(log.stored_keys)
+        known = order.added(log.observations, unstored, seen.at, live_since=0)
         going_on_at = logs.last_time(unstored)
         placed = replace(seen, follows=follows, not_before=going_on_at if going_on_at > seen.at else 0)
-        own = {seen.host: order.added(known, [placed], self._now, None if late_at else seen.began_at)}
-        hints, cards = self._log.hints, sorted({d.device_id for each in own[seen.host] for d in each.inventory.devices})
-        self._topology = Topology()
-        self.fleet = self._fold(
-            {name: logs.load(dataset, name).observations for name in hints.get("related", ())} | own
-        )
-        standing = [each for each in self._history.incidents if not each.ended]
-        if any(map(trouble_in, standing)):
-            self._topology = topology_of(dataset)
-        if hints.get("cards") != cards or self._topology or _depends_on_others(self._history):
-            others = {
-                name: log for name, log in logs.load_all(dataset).items() if name not in (seen.host, logs.NO_HOST)
-            }
-            hints |= {
-                "cards": cards,
-                "related": sorted(name for name, log in others.items() if not log.device_ids().isdisjoint(cards)),
-            }
-            self.fleet = self._fold(self._as_far_as_needed(others) | own)
-            hints["shared"] = [each.id for each in self._history.incidents if each.was_shared]
+        return order.added(known, [placed], self._now, None if is_late else seen.began_at)
+
+    def _fold_with_all_hosts(self, own: dict[str, list[Observation]], cards: list[str]) -> None:
+        """The log's hints keep what that showed, so that the next check need not read them all."""
+        everyone, hints = logs.load_all(self._dataset), self._log.hints
+        others = {name: log for name, log in everyone.items() if name not in (*own, logs.NO_HOST)}
+        hints["cards"] = cards
+        hints["related"] = sorted(name for name, log in others.items() if not log.device_ids().isdisjoint(cards))
+        self.fleet = self._fold(self._as_far_as_needed(others) | own)
+        hints["shared"] = [each.id for each in self._history.incidents if each.was_shared]
 
     @property
     def _history(self) -> History:

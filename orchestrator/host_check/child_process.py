@@ -13,7 +13,7 @@ from orchestrator.deadline import within
 T = TypeVar("T")
 
 
-def apart(limit_s: float, call: Callable[[], T]) -> T:
+def call_in_child(limit_s: float, call: Callable[[], T]) -> T:
     """Raises TimeoutError, or ChildProcessError if the child dies."""
     ours, theirs = os.pipe()
     if (child := os.fork()) == 0:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.check.apart import apart
 from orchestrator.checks.counters import Counters
-from orchestrator.checks.examine import counters_of, judge_host
 from orchestrator.checks.facts import HostFacts
+from orchestrator.checks.judging import counters_of, judge_host
 from orchestrator.checks.kernel_log import log_notes
 from orchestrator.checks.reading import ANY_CPU, LIMIT_S, SAVED_LOG_LIMIT_S, read_again, read_host
 from orchestrator.checks.registry import built_in
@@ -20,11 +19,13 @@ from orchestrator.hardware.machine import read_machine
 from orchestrator.hardware.pci import PCI_DEVICES
 from orchestrator.hardware.peaks import with_peak
 from orchestrator.hardware.probe import count_fenced_off
+from orchestrator.host_check.child_process import call_in_child
 from orchestrator.model import HEALTH, UNCOUNTED, Expectations
 from orchestrator.store.outcome import Checked, Outcome
 from orchestrator.words import is_device, some_of
 
 if TYPE_CHECKING:
+    from orchestrator.host_check.config import Config
     from orchestrator.plan.model import Plan
 
 _BETWEEN_READINGS_S = 0.1
@@ -42,21 +43,21 @@ class Examination:
 
 
 def examine(
-    root: Path = Path("/"),
-    kernel_log: Path | None = None,
-    plan: "Plan | None" = None,
-    chosen: Sequence[str] = (),
-    is_active: bool = False,
-    earlier: Counters | None = None,
+    root: Path,
+    kernel_log: Path | None,
+    config: "Config | None",
+    chosen: Sequence[str],
+    is_active: bool,
+    earlier: Counters | None,
 ) -> Examination:
-    """`chosen` names the devices, by default all. `earlier` are the counters of this host's previous check."""
+    """`chosen` names the devices, or is empty for all. `earlier` are the counters of this host's previous check."""
     refuse_bad_paths(root, kernel_log)
     if is_active and not read_machine(root).is_this_one:
         raise UsageError(f"--active tests this machine's GPUs, and {root} is not its tree: leave one of them out")
-    facts, before = read_apart(root, kernel_log, plan, earlier)
+    facts, before = read_in_child(root, kernel_log, config.plan if config else None, earlier)
     if kernel_log and "kernel-log" in facts.unread:
         raise UsageError(f"--kernel-log: {facts.unread['kernel-log']}")
-    examined = judged(facts, before, root, plan, chosen, is_active)
+    examined = judged(facts, before, root, config, chosen, is_active)
     if kernel_log and kernel_log.is_file() and not kernel_log.stat().st_size:
         examined.notes.append(f"{kernel_log} is empty: `dmesg` may need root to write one.")
     return examined
@@ -66,27 +67,27 @@ def judged(
     facts: HostFacts,
     before: Counters | None,
     root: Path,
-    plan: "Plan | None",
+    config: "Config | None",
     chosen: Sequence[str] = (),
     is_active: bool = False,
 ) -> Examination:
-    host = facts.machine.name
+    host, plan = facts.machine.name, config.plan if config else None
     facts = with_stored_ids(facts, plan)
     devices = _chosen(facts.devices, chosen, host)
 
-    expected = _expected(host, plan)
-    results = judge_host(facts, before, expected)
-    if plan:
+    expected = plan.expected_of(host) if plan else None
+    results, notes = judge_host(facts, before, expected), log_notes(facts)
+    if config:
         from orchestrator.worker.own_checks import planned_checks, run_own_checks
 
-        results += run_own_checks(planned_checks(plan), host, devices, {})
+        results = [config.with_doubts(result) for result in results]
+        results += run_own_checks(planned_checks(config.plan), host, devices, {})
+        if config.plan.expect and expected is None:
+            notes.append(f"No entry of `expect` names {host}, so nothing was expected of it.")
     if is_active:
         results += _active_results(devices, plan)
     subjects = {None, *(found.device.device_id for found in devices)}
     results = [result for result in results if result.device_id in subjects]
-    notes = log_notes(facts)
-    if plan and plan.expect and expected is None:
-        notes.append(f"No entry of `expect` names {host}, so nothing was expected of it.")
     return Examination(host, devices, results, counters_of(facts), notes, _withheld(facts, devices, root), expected)
 
 
@@ -105,7 +106,7 @@ def refuse_bad_paths(root: Path, kernel_log: Path | None) -> None:
         raise UsageError(f"--kernel-log {kernel_log} is not a file that can be read: save one with `dmesg > FILE`")
 
 
-def read_apart(
+def read_in_child(
     root: Path, log: Path | None, plan: "Plan | None", earlier: Counters | None, stuck: Collection[str] = ()
 ) -> tuple[HostFacts, Counters | None]:
     """Also gives the counters against which their growth is to be judged."""
@@ -123,7 +124,7 @@ def read_apart(
 
     built_in()  # so that the child need not import them too
     try:
-        return apart(3 * limit_s + 5 + (SAVED_LOG_LIMIT_S if log else 0), read)
+        return call_in_child(3 * limit_s + 5 + (SAVED_LOG_LIMIT_S if log else 0), read)
     except (TimeoutError, ChildProcessError) as error:  # only the vendors' libraries can crash or freeze a process
         unread = dict.fromkeys((check.name for check in built_in()), "the process that read the host gave no answer")
         return HostFacts(machine=read_machine(root), devices=(ANY_CPU,), unread=unread, hung={"gpu": str(error)}), None
@@ -152,14 +153,6 @@ def _chosen(devices: Sequence[Found], chosen: Sequence[str], host: str) -> list[
             indices = some_of(list(dict.fromkeys(str(found.device.index) for found in devices)), 16)
             raise UsageError(f"{host} has no device {name!r}: give a UUID, a serial, a PCI address or one of {indices}")
     return [found for found in devices if not wanted or any(is_named(found, name) for name in wanted)]
-
-
-def _expected(host: str, plan: "Plan | None") -> Expectations | None:
-    if plan is None:
-        return None
-    from orchestrator.plan.expect import declared_for
-
-    return declared_for(host, plan.expect)
 
 
 def _active_results(devices: Sequence[Found], plan: "Plan | None") -> list[Checked]:

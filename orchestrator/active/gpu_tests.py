@@ -25,7 +25,7 @@ SAMPLES = 3
 PATIENCE_S = 1.0  # for a low rate to recover: clocks and links rise from idle, and a host has other work
 
 
-class Checks:
+class GpuTests:
     def __init__(self, device: Device, thresholds: Thresholds) -> None:
         self._device, self._thresholds, self._sensors = device, thresholds, Sensors(device)
         arch = "sm_{}{}".format(*device.capability)

@@ -13,7 +13,7 @@ from orchestrator.errors import UsageError
 from orchestrator.model import Expectations
 from orchestrator.plan import yaml_text
 from orchestrator.plan.build import build_plan, value_of
-from orchestrator.plan.expect import Expected, declared_for
+from orchestrator.plan.expect import Expected, expected_of
 from orchestrator.plan.host_lists import as_patterns, matches_any, names_of, refuse_too_many
 from orchestrator.plan.model import Plan
 from orchestrator.store.outcome import Checked, Outcome
@@ -94,7 +94,7 @@ def _valid_expectations(config: Path, host: str) -> Expectations:
         return {}
     own = (entry for entry, hosts in zip(entries, lists, strict=True) if hosts and matches_any(names_of(host), hosts))
     settings = itertools.islice((setting for entry in own for setting in entry.items()), _MOST_KEYS)
-    return declared_for(host, [each for key, value in settings if (each := _one_key(key, value))]) or {}
+    return expected_of(host, [each for key, value in settings if (each := _one_key(key, value))]) or {}
 
 
 def _one_key(key: str, value: object) -> Expected | None:

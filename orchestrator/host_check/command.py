@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from orchestrator.check.examination import examine
-from orchestrator.check.mounted import require_mounted
-from orchestrator.check.record import record_of
-from orchestrator.check.remembering import NOT_CAUGHT_UP, CaughtUp, Recalled, Remembered, catch_up, recall
 from orchestrator.deadline import within
 from orchestrator.errors import UsageError
 from orchestrator.hardware.machine import read_machine
+from orchestrator.host_check.examination import examine
+from orchestrator.host_check.host_incidents import HostIncidents, Recalled, recall
+from orchestrator.host_check.mounted import require_mounted
+from orchestrator.host_check.record import record_of
+from orchestrator.host_check.unjudged_runs import NOT_CAUGHT_UP, CaughtUp, catch_up
 from orchestrator.incidents import views
 from orchestrator.incidents.fleet import fold
 from orchestrator.incidents.verdicts import Audit, by_source
@@ -39,7 +40,7 @@ class HostCheck:
     trouble: str  # why the config or the dataset could not be used
 
 
-class _Guarded:
+class _GuardedDataset:
     """The dataset may lie on the very mount that hangs. Once it has failed, it is not asked again."""
 
     def __init__(self, results: str | None) -> None:
@@ -76,29 +77,27 @@ def check_host(
     is_unattended: bool = False,
 ) -> HostCheck:
     """Where the dataset or the config fails, the host's own findings still count."""
-    host, guarded = read_machine(root).name, _Guarded(results)
+    host, guarded = read_machine(root).name, _GuardedDataset(results)
     if is_unattended:
         guarded.use(_FIRST_ANSWER_S, Dataset.require_folder)
     guarded.use(_FIRST_ANSWER_S, require_mounted)
     recalled = guarded.use(_FIRST_ANSWER_S, lambda dataset: recall(dataset, host)) or Recalled()
     given = None
     if config:
-        from orchestrator.check.config import read_config  # pydantic is slow to import
+        from orchestrator.host_check.config import read_config  # pydantic is slow to import
 
         given = read_config(config, host, recalled.expected)
 
-    plan, began_at = given.plan if given else None, time.time()
-    examined = examine(root, kernel_log, plan, devices, is_active, recalled.counters)
-    if given and given.in_doubt:
-        examined = replace(examined, results=[given.with_doubts(result) for result in examined.results])
+    began_at = time.time()
+    examined = examine(root, kernel_log, given, devices, is_active, recalled.counters)
     if given and not given.trouble:
         entries = layers.config_layer(given.plan.config_file, given.plan.topology)
         guarded.use(_LIMIT_S, lambda dataset: _keep_topology(dataset, entries))
-    record = record_of(examined, began_at, plan.config_file if plan else "")
+    record = record_of(examined, began_at, given.plan.config_file if given else "")
     rows, seen = record.rows, record.seen
     caught_up = guarded.use(_LIMIT_S, lambda dataset: catch_up(dataset, host), CaughtUp(notes=[NOT_CAUGHT_UP]))
     unstored, notes = (caught_up.unstored, caught_up.notes) if caught_up else ([], [])
-    remembered = guarded.use(_LIMIT_S, lambda dataset: Remembered(dataset, seen, recalled.follows, unstored))
+    remembered = guarded.use(_LIMIT_S, lambda dataset: HostIncidents(dataset, seen, recalled.follows, unstored))
     if remembered:
         guarded.use(_LIMIT_S, lambda _: remembered.store(rows, record.manifest, record.counters))
         guarded.use(_FIRST_ANSWER_S, require_mounted)  # takes note of a new one

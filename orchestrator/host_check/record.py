@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from orchestrator.check.examination import Examination
 from orchestrator.checks.counters import Counters
+from orchestrator.host_check.examination import Examination
 from orchestrator.judge.observations import observe_check
 from orchestrator.model import INVENTORY, Observation
 from orchestrator.store.manifest import CHECK_PRESET, Manifest, new_manifest, new_run_id
