@@ -29,8 +29,8 @@ from orchestrator.incidents.fleet import fold
 from orchestrator.incidents.named import named
 from orchestrator.model import DAY_S, Decision, Device, Inventory, Observation, Part
 from orchestrator.operate.repair.health import Health, healths
-from orchestrator.operate.repair.nodes import Node
 from orchestrator.operate.repair.steps import CURES, Step, most_out, plan
+from orchestrator.operate.scheduler import Node
 from orchestrator.store.repairs import Action
 
 TAKES_S = {"reset-gpu": 120, "reboot": 600, "test": 600}

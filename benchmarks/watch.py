@@ -182,7 +182,7 @@ def month(folder: Path, poll_minutes: int = 10) -> None:
 
 def fleet(folder: Path, hosts: int = 512) -> None:
     host = faked_host(folder)
-    from orchestrator.operate.watch import looks, storing
+    from orchestrator.operate.watch import polling, storing
     from orchestrator.store import telemetry
     from orchestrator.store.dataset import Dataset
 
@@ -194,15 +194,15 @@ def fleet(folder: Path, hosts: int = 512) -> None:
             times.append(time.monotonic() - began)
         return f"{statistics.median(times):.2f} s"
 
-    dataset, facts = Dataset(folder / "results"), looks.poll(host.root, None, None).facts
+    dataset, facts = Dataset(folder / "results"), polling.poll(host.root, None, None).facts
     for name in (f"gpu{number:03}" for number in range(hosts)):
         devices = [
             replace(f, device=replace(f.device, device_id=f"{f.device.device_id}-{name}")) for f in facts.devices
         ]
         own = replace(facts, machine=replace(facts.machine, name=name), devices=tuple(devices))
-        with mock.patch.object(looks, "read_in_child", return_value=(own, None)):
+        with mock.patch.object(polling, "read_in_child", return_value=(own, None)):
             for _ in range(2):
-                storing._store_record(dataset, looks.poll(host.root, None, None).record)
+                storing._store_record(dataset, polling.poll(host.root, None, None).record)
     print(f"without summaries: {timed()}")
     days = [telemetry.Summary(at := time.time() - day * DAY_S, at, {}) for day in range(15)]
     telemetry.save(dataset, "gpu000", days)

@@ -66,12 +66,11 @@ setup_commands:
 # Ray's default would put an old Google client in place of this one.
 head_setup_commands: []
 
+# start-ray is `ray start`, but it ends this cluster's earlier Ray first, and no other.
 head_start_ray_commands:
-  - ray stop
   - >-
     ulimit -n 65536; RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none
-    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    python ~/.fleetmark/src/scripts/start-ray --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
-  - ray stop
-  - ulimit -n 65536; RAY_USAGE_STATS_ENABLED=0 ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; RAY_USAGE_STATS_ENABLED=0 python ~/.fleetmark/src/scripts/start-ray --address=$RAY_HEAD_IP:6379

@@ -11,11 +11,9 @@ measure() {
   head=$(kubectl get pods --selector="$selector" --output=jsonpath='{.items[0].metadata.name}') || return
   # shellcheck disable=SC2016
   kubectl exec "$head" -- sh -c '
-    pause=$(python -m orchestrator.operate.repair.pauses begin "$2") || exit 2
+    case $2 in *://*) ;; *) [ -d "$2" ] || { echo "$2 is not there: mount it" >&2; exit 2; } ;; esac
     python -m orchestrator run "$@"
-    status=$?
-    python -m orchestrator.operate.repair.pauses end "$2" "$pause"
-    case $status in 0 | 1 | 3) ;; *) exit 2 ;; esac' sh --results "$FLEETMARK_RESULTS" "${run_options[@]}"
+    case $? in 0 | 1 | 3) ;; *) exit 2 ;; esac' sh --results "$FLEETMARK_RESULTS" "${run_options[@]}"
 }
 
 main "$@"

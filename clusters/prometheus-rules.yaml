@@ -14,7 +14,7 @@ groups:
         expr: max by (host) (fleetmark_host_repair{step="person"})
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.host }} is drained and needs a person. `fleetmark status --format json` says why."
+          summary: "{{ $labels.host }} is drained and needs a person. `fleetmark status` says why."
 
       - alert: FleetmarkRepairLimit
         expr: count(max by (host) (fleetmark_host_repair{step="alert"}))

@@ -59,7 +59,10 @@ while read -ru 3 gpus count nodes; do
     echo "Slurm keeps the GPUs of $nodes from the audit: submit only nodes with as many GPUs together" >&2
   fi
 done 3< <(nodes_by_gpus)
+# A node may have been resumed while this job waited, or still run a job. It then does not join, and is untested.
+in_use=$(sinfo --all --Node --noheader --format='%T %n' | awk '/^(idle|planned|reserved|alloc|mix|comp|draining|failing)/ {print $2}')
 for host in "${drained[@]}"; do
+  grep -Fqx "$host" <<<"$in_use" && continue
   # The terminal hangs up when ssh ends, and so Ray ends there too.
   "${ssh[@]}" -tt "$host" "${join[*]@Q}" </dev/null &
 done

@@ -6,19 +6,11 @@ here=$(dirname "$(readlink -f "$0")")
 . "$here/nightly-steps.sh"
 scheduler=slurm
 
-measure() {
-  local pause status pauses=("$FLEETMARK_PYTHON" -m orchestrator.operate.repair.pauses)
-  pause=$("${pauses[@]}" begin "$FLEETMARK_RESULTS") || return
-  audit
-  status=$?
-  "${pauses[@]}" end "$FLEETMARK_RESULTS" "$pause"
-  return "$status"
-}
-
 # Takes the nodes that are idle now. Those that Fleetmark drained can be in no job, so they join it from outside.
-audit() {
+measure() {
   local table idle drained job options output=${FLEETMARK_LOG:-$HOME/fleetmark-nightly.log}
   local partition=(${FLEETMARK_PARTITION:+"--partition=$FLEETMARK_PARTITION"})
+  [[ $FLEETMARK_RESULTS == *://* || -d $FLEETMARK_RESULTS ]] || refuse "$FLEETMARK_RESULTS is not there: mount it" || return
   table=$(sinfo --all "${partition[@]}" --Node --noheader --format='%N|%n|%T|%E' | sort -u) || return
   idle=$(awk -F'|' '$3 == "idle" {print $1}' <<<"$table" | paste -sd,)
   drained=$(awk -F'|' '$3 == "drained" && $4 ~ /^fleetmark(-nightly)?: / {print $2}' <<<"$table" | paste -sd,)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from orchestrator.cli.options import Config, Format, MetricsFormat, MetricsOption
-from orchestrator.cli.repair import MaxOut, as_share, slurm_here
+from orchestrator.cli.repair import MaxOut, as_share
 from orchestrator.errors import UsageError
 
 if TYPE_CHECKING:
@@ -82,16 +82,18 @@ def check(
 def _drain_node(checked: "HostCheck", max_out: str, results: str | None) -> None:
     """The verdict stands whatever becomes of the drain. Slurm drains a node whose prolog fails in any case."""
     from orchestrator.operate.repair.slurm_hook import drain_this_node
+    from orchestrator.operate.slurm import Slurm
     from orchestrator.report.checked import one_line
 
     name = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     reason = one_line(checked.audit, "fail").removeprefix("FAIL ")
     sys.stdout.flush()
     try:
+        slurm = Slurm.from_environment()
         if os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith(("prolog", "epilog")):
-            drain_this_node(replace(slurm_here(), partition=""), name, reason, Fraction(1), None)
+            drain_this_node(replace(slurm, partition=""), name, reason, Fraction(1), None)
         else:
-            drain_this_node(slurm_here(), name, reason, as_share(max_out), results)
+            drain_this_node(slurm, name, reason, as_share(max_out), results)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
 

@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from orchestrator.cli.options import Config, Format, FormatOption
 from orchestrator.cli.output import print_json, print_records
-from orchestrator.cli.repair import slurm_here
 from orchestrator.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,6 +38,7 @@ def diagnose(
     """Explain a slow, hung or crashed job. With no argument, the one that runs on this host."""
     from orchestrator.jobs import investigation
     from orchestrator.jobs.live.confirming import Trial
+    from orchestrator.operate.slurm import Slurm
     from orchestrator.plan.build import build_plan
     from orchestrator.plan.host_lists import as_patterns, expand, is_glob
     from orchestrator.store.dataset import Dataset
@@ -53,7 +53,7 @@ def diagnose(
     config = config and Path(os.path.abspath(os.path.expanduser(config)))
     if config or overrides:  # so that a mistake shows before the wait for the hosts
         build_plan(config=config, overrides=overrides or ())
-    dataset, site = Dataset(results or "results"), slurm_here()
+    dataset, site = Dataset(results or "results"), Slurm.from_environment()
     if results and not confirm:
         dataset.require_folder()
     names = names or ([] if paths or job is not None else [socket.gethostname()])

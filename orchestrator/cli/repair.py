@@ -1,8 +1,6 @@
 """The `repair` command."""
 
-import os
 import re
-import shlex
 import sys
 import time
 from datetime import datetime
@@ -18,9 +16,7 @@ from orchestrator.cli.output import print_records
 from orchestrator.errors import UsageError
 
 if TYPE_CHECKING:
-    from orchestrator.operate.repair.nodes import Scheduler
-    from orchestrator.operate.repair.rounds import Repairer, Told
-    from orchestrator.operate.repair.slurm import Slurm
+    from orchestrator.operate.repair.repairer import Notice, Repairer
 
 MaxOut = Annotated[str, Option(metavar="SHARE", help="Of the nodes, that may be out on Fleetmark's account.")]
 
@@ -54,13 +50,16 @@ def repair(
     config = config and config.expanduser().absolute()
     given = given_judging(config, overrides)
 
+    from orchestrator.operate.kubernetes import Kubernetes
     from orchestrator.operate.repair.load_test import LoadTest
-    from orchestrator.operate.repair.rounds import Policy, Repairer
+    from orchestrator.operate.repair.repairer import Policy, Repairer
+    from orchestrator.operate.slurm import Slurm
     from orchestrator.store.dataset import Dataset
 
     dataset, log = Dataset(results), _Log(output, is_timed=bool(pause_s))
     dataset.require_folder()
-    nodes = _scheduler(scheduler, dataset.root if dataset.is_local else "/")
+    folder = dataset.root if dataset.is_local else "/"
+    nodes = Slurm.from_environment(folder) if scheduler is SchedulerName.slurm else Kubernetes.from_environment()
     policy, tester = Policy(allowed, share, strict, max_age_s, given), LoadTest(nodes, dataset, config, overrides or ())
     repairer = Repairer(nodes, dataset, policy, tester, log.add)
     if dry_run:
@@ -91,9 +90,9 @@ class _Log:
 
     def __init__(self, output: Format, is_timed: bool) -> None:
         self._output, self._is_timed = output, is_timed
-        self.told: list[Told] = []
+        self.told: list[Notice] = []
 
-    def add(self, told: "Told") -> None:
+    def add(self, told: "Notice") -> None:
         from orchestrator.report.text import plain
 
         if self._is_timed and told in self.told:
@@ -116,29 +115,6 @@ class _Log:
             print("No host fails, and no node is out on Fleetmark's account.")
         elif is_dry_run:
             print("This was a dry run: nothing was changed.")
-
-
-def _scheduler(name: SchedulerName, folder: str) -> "Scheduler":
-    if name is SchedulerName.slurm:
-        return slurm_here(folder)
-    from orchestrator.operate.repair.kubernetes import Kubernetes
-
-    nodes = os.environ.get("FLEETMARK_NODE_SELECTOR", "nvidia.com/gpu.present=true")
-    return Kubernetes(nodes, os.environ.get("FLEETMARK_HEAD_SELECTOR") or "ray.io/node-type=head")
-
-
-def slurm_here(folder: str = "/") -> "Slurm":
-    from orchestrator.operate.repair.slurm import Slurm
-
-    def words(name: str, default: str = "") -> list[str]:
-        try:
-            return shlex.split(os.environ.get(name) or default)
-        except ValueError as error:
-            raise UsageError(f"{name} cannot be split into words: {error}") from None
-
-    ssh = words("FLEETMARK_SSH", "ssh -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=30")
-    python, partition = os.environ.get("FLEETMARK_PYTHON") or sys.executable, os.environ.get("FLEETMARK_PARTITION", "")
-    return Slurm(python, partition.strip(), ssh, words("FLEETMARK_SBATCH_OPTIONS"), folder)
 
 
 def as_share(given: str) -> Fraction:

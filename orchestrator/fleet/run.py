@@ -10,6 +10,7 @@ from orchestrator import words
 from orchestrator.fleet import resume
 from orchestrator.fleet.at_once import measure_at_once
 from orchestrator.fleet.checks import Checks
+from orchestrator.fleet.holding import hold_expected, hold_surveyed
 from orchestrator.fleet.hosts import Host, learned
 from orchestrator.fleet.intent import is_missing, open_run, record_intent, record_stand_ins, stand_ins
 from orchestrator.fleet.interrupts import Interrupts
@@ -25,6 +26,7 @@ from orchestrator.hardware.found import Found
 from orchestrator.report.progress import ProgressRelay
 from orchestrator.store import manifest as manifests
 from orchestrator.store.dataset import Dataset
+from orchestrator.store.holds import Hold
 from orchestrator.store.recorder import Recorder
 from orchestrator.topology.wiring import Topology
 from tasks.spec import Case
@@ -32,6 +34,7 @@ from tasks.spec import Case
 
 def measure_fleet(
     request: Request,
+    hold: Hold,
     env: Mapping[str, str | None],
     progress: ProgressRelay,
     interrupts: Interrupts,
@@ -41,8 +44,9 @@ def measure_fleet(
     assert request.run_id
     run_id, plan, dataset = request.run_id, request.plan, Dataset(request.results)
     recorder, mailbox = Recorder(dataset, run_id, plan.tags, progress.row), open_mailbox()
+    hold_expected(hold, plan)
     surveyed = survey(plan, request.expected, progress.note, request.begins_with_a_fork())
-    manifest, hosts = open_run(request, dataset, surveyed, recorder)
+    manifest, hosts = open_run(request, dataset, hold_surveyed(hold, plan, surveyed, dataset), recorder)
     earlier = stored_links(dataset, run_id) if any(recorder.cases_with_rows()) else []
 
     with reserve(hosts, plan.limits, progress.note) as (hosts, options):

@@ -13,7 +13,7 @@ from orchestrator.jobs.files import read_files
 from orchestrator.jobs.live import slurm
 from orchestrator.jobs.live.looking import look_at
 from orchestrator.jobs.rules.verdict import diagnose
-from orchestrator.operate.repair.slurm import Slurm
+from orchestrator.operate.slurm import Slurm
 from orchestrator.state.now import remember
 from orchestrator.store.dataset import Dataset
 from orchestrator.topology.known import shared_parts

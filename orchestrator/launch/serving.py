@@ -14,6 +14,8 @@ from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found
 from orchestrator.launch.preload import importing_meanwhile
 from orchestrator.report.progress import ProgressRelay
+from orchestrator.store.dataset import Dataset
+from orchestrator.store.holds import Hold
 from orchestrator.worker.processes import MARK_VARIABLE, await_turn
 
 
@@ -26,8 +28,11 @@ def serve(
         hosts = survey(request.plan, request.expected, progress.note)
         return Ending(devices=[_describe(host, found) for host in hosts for found in host.devices])
     env = {**env, MARK_VARIABLE: os.environ.get(MARK_VARIABLE)}
-    with importing_meanwhile("orchestrator.store.parquet"):  # for the first row, while the nodes start their processes
-        measure_fleet(request, env, progress, interrupts, lambda: _ask_for_suspects(send))
+    with (
+        importing_meanwhile("orchestrator.store.parquet"),  # for the first row, while the nodes start their processes
+        Hold(Dataset(request.results), request.run_id) as hold,
+    ):
+        measure_fleet(request, hold, env, progress, interrupts, lambda: _ask_for_suspects(send))
     return Ending()
 
 

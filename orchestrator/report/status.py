@@ -1,6 +1,7 @@
 """The fleet's status on the terminal: what needs attention and since when, and the rest as one folded list."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from rich.console import Console
 
@@ -17,6 +18,7 @@ REPAIR_STEPS = {
     "alert": "Failing and in service, since `repair` is at its limit",
     "person": "Drained, and waiting for a person",
     "drain": "Drained by `repair`",
+    "wait": "Drained, and waiting for a job or a run to end",
     "reset-gpu": "Being reset by `repair`",
     "reboot": "Being rebooted by `repair`",
     "test": "Being tested by `repair`",
@@ -54,10 +56,7 @@ def _passed(status: Status, width: int | None) -> Iterator[Entry]:
 
 
 def remarks(status: Status) -> Iterator[str]:
-    repairs = grouped((host for host in status.hosts if host.repair), lambda host: (host.repair or {})["step"])
-    for step, words in REPAIR_STEPS.items():
-        if step in repairs:
-            yield f"{words}: {_names(repairs[step])}"
+    yield from _repair_lines({host.host: host.repair for host in status.hosts if host.repair})
     if offenders := grouped((host for host in status.hosts if host.failures > 1), lambda host: host.failures):
         lists = (f"{_names(offenders[times])} ({times} times)" for times in sorted(offenders, reverse=True))
         yield f"Failed, cleared and failed again: {'; '.join(lists)}"
@@ -71,6 +70,17 @@ def remarks(status: Status) -> Iterator[str]:
     if ages := [host.age_s for host in status.hosts if host.age_s is not None]:
         rates = f"; rates {_span(measured)}" if measured else "; no rate has been measured"
         yield f"Evidence is {_span(ages)}{'' if measured and _span(measured) == _span(ages) else rates}"
+
+
+def _repair_lines(repairs: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """A person is told why they are needed. That is a note's first sentence, and the rest repeats a finding."""
+    for step, words in REPAIR_STEPS.items():
+        hosts = [host for host, last in repairs.items() if last["step"] == step]
+        if step == "person":
+            for why, own in grouped(hosts, lambda host: repairs[host]["note"].partition(". ")[0]).items():
+                yield f"{words}: {text.host_list(own)} ({why})"
+        elif hosts:
+            yield f"{words}: {text.host_list(hosts)}"
 
 
 def _names(hosts: Sequence[HostStatus]) -> str:

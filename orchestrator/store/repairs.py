@@ -11,13 +11,16 @@ from orchestrator.errors import UsageError
 from orchestrator.store.dataset import Dataset
 
 FOLDER = "_repairs"
+TEST_TAG = "repair"  # of the runs that test a node
+# The steps that must not meet a run on their node, each with the time that it may take.
+LIMITS_S = {"reset-gpu": 600, "reboot": 1800, "test": 7200, "resume": 300}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Action:
     """It is stored before it is taken, and again with its outcome."""
 
-    step: str  # drain, reset-gpu, reboot, test, resume, release, person or alert
+    step: str  # drain, reset-gpu, reboot, test, resume, release, person or alert; after `person`, also wait or leave
     at: float
     note: str = ""
     hosts: tuple[str, ...] = ()  # the node's names in the dataset
@@ -70,6 +73,15 @@ def current(actions: Sequence[Action]) -> list[Action]:
     """Those since the node was last given back."""
     ends = [n for n, each in enumerate(actions) if each.ends_repair]
     return list(actions[max(ends, default=-1) + 1 :])
+
+
+def hosts_at_work(dataset: Dataset, now: float) -> set[str]:
+    """All their names, in lower case. The work on a node goes on even if its `repair` has been killed."""
+    names = set()
+    for node, actions in load_repairs(dataset).actions.items():
+        if actions and not (last := actions[-1]).outcome and now < last.at + LIMITS_S.get(last.step, 0):
+            names |= {name.lower() for name in (node, *last.hosts)}
+    return names
 
 
 def _from_json(stored: Mapping[str, Any]) -> Action:

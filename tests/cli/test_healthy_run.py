@@ -56,6 +56,7 @@ def test_a_cpu_machine_is_audited_from_a_folder_with_its_own_tasks_module(runs):
     )
     assert rows[rows.status != "ok"].value.isna().all() and "torch" in json.loads(measured.software.iloc[0])
     others = [path for path in runs.first.results.rglob("*") if path.is_file() and path.suffix != ".parquet"]
+    assert not list((runs.first.results / "_holds").iterdir())  # they held this host, and have let go
     assert others and all(path.name.startswith("_") for path in others)
 
 

@@ -7,6 +7,7 @@ import socket
 import tomllib
 
 import botocore.session
+import pytest
 import yaml
 from botocore.validate import validate_parameters
 from packaging.requirements import Requirement
@@ -45,6 +46,15 @@ def test_every_gcp_node_gets_one_python_and_no_older_google_client():
     assert config["head_setup_commands"] == config["worker_setup_commands"]
     assert re.search(r"FLEETMARK_PYTHON=3\.\d+\.\d+ ", config["head_setup_commands"][-1])
     assert "google-api-python-client==" not in json.dumps(config)
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_a_clouds_nodes_start_ray_as_those_of_cluster_yaml_do_and_never_stop_it(name):
+    config, ours = prepare_config(shipped(name)), yaml.safe_load((PROJECT / "cluster.yaml").read_text())
+    for key in ("head_start_ray_commands", "worker_start_ray_commands"):
+        (command,) = config[key]
+        assert command.endswith(ours[key][0].partition(" python ")[2])
+    assert "~/.fleetmark/src/scripts" in config["file_mounts"] and "ray stop" not in json.dumps(config)
 
 
 def test_the_head_of_a_coordinators_cluster_is_found(tmp_path, monkeypatch):

@@ -5,10 +5,11 @@ from dataclasses import replace
 from fractions import Fraction
 
 from orchestrator.errors import UsageError
+from orchestrator.operate.commands import Ended
 from orchestrator.operate.repair import turns
 from orchestrator.operate.repair.load_test import LoadTest
-from orchestrator.operate.repair.nodes import Ended, Node
-from orchestrator.operate.repair.rounds import Policy, Repairer
+from orchestrator.operate.repair.repairer import Policy, Repairer
+from orchestrator.operate.scheduler import Node
 from orchestrator.store import manifest
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.repairs import FOLDER, load_repairs

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from orchestrator.cli.app import main
-from orchestrator.operate.repair.nodes import Node
-from orchestrator.operate.repair.slurm import Slurm
+from orchestrator.operate.scheduler import Node
+from orchestrator.operate.slurm import Slurm
 from tests.support import PROJECT
 
 
@@ -40,24 +40,25 @@ def test_a_nightly_script_that_cannot_call_repair_exits_with_2(tmp_path, broken)
     assert subprocess.run([PROJECT / "clusters/slurm-nightly.sh", "apply"], env=env).returncode == 2
 
 
-@pytest.mark.parametrize(("audit_status", "status"), [(1, 0), (2, 2)])
+@pytest.mark.parametrize(("results", "audit_status", "status"), [(".", 1, 0), (".", 2, 2), ("unmounted", 0, 2)])
 @pytest.mark.parametrize("scheduler", ["slurm", "kubernetes"])
-def test_a_nightly_script_pauses_repair_for_as_long_as_its_audit_runs(tmp_path, scheduler, audit_status, status):
-    audit = f'ls "$FLEETMARK_RESULTS/_pauses" >~/seen; echo "job 7: audit ended with {audit_status}" >"$FLEETMARK_LOG"'
+def test_a_nightly_script_exits_with_2_only_if_its_audit_did_not_run(
+    tmp_path, scheduler, results, audit_status, status
+):
+    audit = f'echo "job 7: audit ended with {audit_status}" >"$FLEETMARK_LOG"'
     stand_ins = {
         "sinfo": "echo 'gpu1|gpu1|idle|none'",
         "sbatch": f"{audit}; echo 7",
         "kubectl": '[ "$1" = get ] && echo head || { shift 3; exec "$@"; }',
-        "python": f'[ "$3" = run ] || exec {sys.executable} "$@"; {audit}; exit {audit_status}',
+        "python": f"exit {audit_status}",
     }
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    settings = {"PYTHON": sys.executable, "RESULTS": tmp_path, "LOG": tmp_path / "log"}
+    settings = {"PYTHON": sys.executable, "RESULTS": tmp_path / results, "LOG": tmp_path / "log"}
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": tmp_path}
     env |= {f"FLEETMARK_{name}": value for name, value in settings.items()}
     assert subprocess.run([PROJECT / f"clusters/{scheduler}-nightly.sh", "measure"], env=env).returncode == status
-    assert len((tmp_path / "seen").read_text().split()) == 1 and not os.listdir(tmp_path / "_pauses")
 
 
 @pytest.mark.parametrize("command", ["watch", "repair"])

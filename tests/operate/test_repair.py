@@ -3,22 +3,27 @@
 import contextlib
 import itertools
 import json
+import os
 from fractions import Fraction
 
 import pytest
 
 from orchestrator.causes import CAUSES
 from orchestrator.errors import UsageError
+from orchestrator.fleet.holding import hold_expected, hold_surveyed
+from orchestrator.fleet.hosts import Host
 from orchestrator.model import Incident, Moment, Part
-from orchestrator.operate.repair import pauses
 from orchestrator.operate.repair.load_test import LoadTest
-from orchestrator.operate.repair.nodes import Node, nodes_by_host
 from orchestrator.operate.repair.steps import most_out
+from orchestrator.operate.scheduler import Node, nodes_by_host
+from orchestrator.plan.build import build_plan
 from orchestrator.report.prometheus import metrics
 from orchestrator.report.status import remarks
+from orchestrator.store import holds
 from orchestrator.store.repairs import load_repairs, path_of
 from tests.incidents.site import DAY, HOUR, RAILS, Site
 from tests.operate.cluster import Cluster, Killed
+from tests.support import eventually
 
 CARD, OTHER_CARD = "GPU-gpu1-0", "GPU-gpu1-1"
 TO_SERVICE = ["drain gpu1", "reboot gpu1", "test gpu1", "resume gpu1"]
@@ -63,58 +68,93 @@ def test_a_person_is_told_of_a_job_that_outlasts_a_day_and_the_repair_goes_on_af
     assert cluster.repair(3) == []
     assert cluster.last_told()[1].startswith("over 24 hours after its drain it still runs 1 job: 4711.")
     assert 'fleetmark_host_repair{source="status",host="gpu1",step="person"} 1' in metrics(site.status(), "status")
+    why = "over 24 hours after its drain it still runs 1 job: 4711"
+    assert f"Drained, and waiting for a person: gpu1 ({why})" in remarks(site.status())
     assert [each.step for each in load_repairs(site.dataset).actions["gpu1"]] == ["drain", "person"]
     cluster.set("gpu1", jobs=())
     assert cluster.repair(2) == TO_SERVICE[1:]
 
 
+def renew_holds(site):
+    """The store stamps a file by the real clock."""
+    for path in (site.folder / holds.FOLDER).iterdir():
+        os.utime(path, (site.now, site.now))
+
+
 @pytest.mark.parametrize(("xid", "cure"), [(79, "reboot"), (119, "reset-gpu")])
-def test_during_the_nightly_audit_a_node_is_drained_but_neither_cured_nor_tested(site, cluster, xid, cure):
-    cluster.fail(CARD, xid)
-    pause = pauses.begin(site.dataset)
-    assert cluster.repair(3) == ["drain gpu1"]
-    assert cluster.last_told() == ("wait", f"its {cure} follows the nightly audit")
-    pauses.end(site.dataset, pause)
+def test_a_node_that_a_run_holds_is_drained_but_not_cured_however_long_the_run_takes(site, cluster, xid, cure):
+    for card in (CARD, "GPU-gpu2-0"):
+        cluster.fail(card, xid)
+    with holds.Hold(site.dataset, "by-hand") as hold:
+        hold.cover(["GPU1.example.org", "gpu3"])
+        renew_holds(site)
+        assert cluster.repair(2) == ["drain gpu1", "drain gpu2", f"{cure} gpu2"]
+        site.wait(9 * HOUR)
+        renew_holds(site)
+        assert not any(step.endswith("gpu1") for step in cluster.repair())
+        assert ("gpu1", "wait", f"its {cure} follows a run that is using it") in [each[:3] for each in cluster.told]
     assert cluster.repair() == [f"{cure} gpu1"]
-    site.wait(HOUR)
-    pauses.begin(site.dataset)  # whose script is killed
-    site.wait(3 * HOUR)
-    assert cluster.repair() == []
-    site.wait(HOUR)
-    assert cluster.repair() == ["test gpu1", "resume gpu1"]
 
 
-def test_a_node_that_has_passed_gets_no_jobs_while_the_nightly_audit_may_load_it(site, cluster):
+def test_a_node_that_has_passed_gets_no_jobs_until_a_killed_runs_hold_has_lapsed(site, cluster):
     cluster.fail(CARD)
     cluster.refuses = ("resume",)
     assert cluster.repair(3) == TO_SERVICE[:3]
-    cluster.refuses, pause = (), pauses.begin(site.dataset)
-    assert cluster.repair() == []
-    pauses.end(site.dataset, pause)
+    cluster.refuses = ()
+    holds.Hold(site.dataset, "killed").cover(["gpu1"])
+    renew_holds(site)
+    assert cluster.repair(4) == []
     assert cluster.repair() == ["resume gpu1"]
 
 
-def test_a_node_that_passes_as_the_nightly_audit_begins_is_resumed_first(site, cluster, monkeypatch):
-    cluster.fail(CARD)
-    assert cluster.repair(2) == TO_SERVICE[:2]
-    site.wait(60)
-    repairer = cluster.repairer()
-    repairer.take_steps()
-    repairer._work[0].join()  # its test
-    monkeypatch.setattr(pauses.time, "sleep", lambda _: (repairer.finish(), site.wait(5)))
-    pauses.begin(site.dataset)
-    assert cluster.done == TO_SERVICE
+def test_a_run_renews_its_hold(site, monkeypatch):
+    monkeypatch.setattr(holds, "RENEW_S", 0.01)
+    with holds.Hold(site.dataset, "long") as hold:
+        hold.cover(["gpu1"])
+        os.utime(site.folder / holds.FOLDER / "_long.txt", (0, 0))
+        assert eventually(lambda: holds.held_hosts(site.dataset) == {"gpu1"})
+    assert not os.listdir(site.folder / holds.FOLDER)
 
 
-@pytest.mark.parametrize(("is_back", "least_s", "most_s"), [(True, 60, 120), (False, 1800, 1900)])
-def test_the_nightly_audit_waits_for_a_reboot_that_has_begun(site, cluster, monkeypatch, is_back, least_s, most_s):
+def test_a_run_that_begins_after_the_plan_was_made_is_not_rebooted_under(site, cluster, monkeypatch):
     cluster.fail(CARD)
-    cluster.comes_back = is_back
+    assert cluster.repair() == ["drain gpu1"]
+    monkeypatch.setattr(cluster, "effect", lambda: holds.Hold(site.dataset, "late").cover(["gpu1"]))
+    assert cluster.repair() == [] and cluster.last_told()[0] == "wait"
+    assert [each.step for each in load_repairs(site.dataset).actions["gpu1"]] == ["drain"]
+
+
+@pytest.mark.parametrize(
+    ("tags", "waited_s", "held"), [([], 0, {"gpu2"}), (["repair=1"], 0, {"gpu1", "gpu2"}), ([], 1800, {"gpu1", "gpu2"})]
+)
+def test_a_run_leaves_out_a_host_that_repair_is_at_work_on(site, cluster, tags, waited_s, held):
+    cluster.fail(CARD)
+    cluster.comes_back = False
     assert cluster.repair(2) == TO_SERVICE[:2]
-    monkeypatch.setattr(pauses.time, "sleep", lambda _: cluster.repair() if is_back else site.wait(60))
-    began_at = site.now
-    pauses.begin(site.dataset)
-    assert least_s <= site.now - began_at <= most_s and cluster.done == TO_SERVICE[:2]
+    site.wait(waited_s)
+    plan = build_plan(preset="quick", tags=tags, hosts=["gpu[1-3]"], overrides=["expect_hosts=gpu[2-4]"])
+    surveyed = [Host(name=name, hostname=name, node_id=name) for name in ("gpu1", "gpu2")]
+    with holds.Hold(site.dataset, "night") as hold:
+        hold_expected(hold, plan)
+        assert holds.held_hosts(site.dataset) == {"gpu2", "gpu3"}
+        hosts = hold_surveyed(hold, plan, surveyed, site.dataset)
+        assert holds.held_hosts(site.dataset) == held
+    untested = {host.name for host in hosts for found in host.devices if found.problem.status == "unavailable"}
+    assert untested == {"gpu1", "gpu2"} - held
+
+
+@pytest.mark.parametrize(("state", "step"), [({}, "wait"), ({"is_theirs": True}, "leave")])
+def test_a_person_is_no_longer_asked_for_once_the_node_waits_for_something_else(site, cluster, state, step):
+    cluster.fail(CARD)
+    assert cluster.repair(2, allowed=()) == ["drain gpu1"] and cluster.last_told()[0] == "person"
+    cluster.boot("gpu1")
+    cluster.set("gpu1", **state)
+    with holds.Hold(site.dataset, "night") as hold:
+        hold.cover(["gpu1"])
+        assert cluster.repair(2) == []
+    assert [host.repair["step"] for host in site.status().hosts if host.repair] == [step]
+    cluster.set("gpu1", is_theirs=False)
+    assert cluster.repair() == TO_SERVICE[2:]
 
 
 def test_a_reset_that_cures_is_followed_by_no_reboot(cluster):
@@ -135,7 +175,7 @@ def test_1543_a_fault_that_nothing_cures_gets_one_reset_and_one_reboot_and_then_
     site.wait(3 * DAY)
     assert cluster.repair(2) == []
     assert cluster.last_told()[0] == "person"
-    assert "Drained, and waiting for a person: gpu1" in remarks(site.status())
+    assert "Drained, and waiting for a person: gpu1 (the reboot did not cure it)" in remarks(site.status())
 
     cluster.set("gpu1", is_ours=False)  # by hand, and unrepaired
     assert cluster.repair(3) == ["drain gpu1"]

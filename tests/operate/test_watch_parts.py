@@ -20,8 +20,8 @@ from orchestrator.hardware.gpu_facts import GpuFacts
 from orchestrator.hardware.machine import Machine
 from orchestrator.hardware.ports import read_ports
 from orchestrator.model import DAY_S
+from orchestrator.operate.children import Child
 from orchestrator.operate.watch import metrics, sampling
-from orchestrator.operate.watch.children import Child
 from orchestrator.operate.watch.follower import Follower
 from orchestrator.operate.watch.sampling import Sample
 from orchestrator.operate.watch.spool import Spool, kind_of

@@ -14,8 +14,8 @@ from orchestrator.jobs import diagnosis as causes
 from orchestrator.jobs.diagnosis import Diagnosis
 from orchestrator.jobs.evidence import Evidence, is_same_host
 from orchestrator.jobs.known_faults import explained_by, faults_on
-from orchestrator.operate.repair.nodes import Node, nodes_by_host
-from orchestrator.operate.repair.slurm import AUDIT_JOB, Slurm
+from orchestrator.operate.scheduler import Node, nodes_by_host
+from orchestrator.operate.slurm import Slurm, log_of
 from orchestrator.plan.host_lists import fold_hosts
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.review import review_run
@@ -26,6 +26,7 @@ TAG = "diagnosis"
 _OF_DEVICES, _OF_LINKS = ("gemm", "memory", "integrity"), ("collectives", "host-link")
 _CONTROLS = 2  # since a bad link between two hosts could be either's
 _LIMIT_MINUTES = 120
+_WORDS = {"fail": "failed", "untested": "could not be tested", "warn": "passed with a warning", "pass": "passed"}
 
 
 def families_for(found: Diagnosis) -> tuple[str, ...]:
@@ -70,7 +71,7 @@ class Trial:
         arguments += ["--results", dataset.uri if "://" in dataset.uri else dataset.root]
         nodes = nodes_by_host(hosts, replace(self.site, partition="").nodes()) if shutil.which("sbatch") else {}
         if len(nodes) == len(hosts):
-            self._as_job(list(nodes.values()), [*arguments, "--host=*"], evidence.job.partition if evidence.job else "")
+            self._as_job(list(nodes.values()), arguments, evidence.job.partition if evidence.job else "")
         else:
             is_here = len(hosts) == 1 and is_same_host(hosts[0], socket.gethostname())
             where = ["--address=local"] if is_here else [f"--host={','.join(hosts)}"]
@@ -81,22 +82,10 @@ class Trial:
 
     def _as_job(self, nodes: Sequence[Node], arguments: Sequence[str], partition: str) -> None:
         """Slurm starts it once the nodes are free. It gives a drained one to no job, so that joins over SSH."""
-        drained = [node for node in nodes if node.is_ours or node.is_theirs]
-        names = [node.name for node in nodes if not (node.is_ours or node.is_theirs)]
-        if not AUDIT_JOB.exists():
-            raise UsageError(f"--confirm under Slurm needs {AUDIT_JOB}: run it from a checkout of Fleetmark")
-        name = f"fleetmark-confirm-{os.getpid()}"
-        log = os.path.expanduser(f"~/{name}.log")
-        job = [f"--job-name={name}", f"--output={log}", f"--time={_LIMIT_MINUTES}", "--no-requeue", "--chdir=/"]
-        job += [f"--nodelist={','.join(names)}", f"--nodes={len(names)}"] if names else []
-        job += [f"--partition={chosen}"] if (chosen := self.site.partition or partition) else []
-        hosts = fold_hosts([*names, *(node.hostname or node.name for node in drained)])
-        print(f"The test starts when {hosts} are free. Its output is in {log}", file=sys.stderr)
-        try:
-            command = ["sbatch", "--wait", *job, *self.site.sbatch_options, str(AUDIT_JOB), *arguments]
-            subprocess.run(command, stdout=sys.stderr, env=self.site.audit_env(drained))
-        finally:
-            subprocess.run(["scancel", f"--name={name}"])
-
-
-_WORDS = {"fail": "failed", "untested": "could not be tested", "warn": "passed with a warning", "pass": "passed"}
+        name, options = f"fleetmark-confirm-{os.getpid()}", [f"--time={_LIMIT_MINUTES}"]
+        if in_service := [node.name for node in nodes if not node.is_out]:
+            options += [f"--nodelist={','.join(in_service)}", f"--nodes={len(in_service)}"]
+        hosts = fold_hosts(node.name for node in nodes)
+        print(f"The test starts when {hosts} are free. Its output is in {log_of(name)}", file=sys.stderr)
+        site = replace(self.site, partition=self.site.partition or partition)
+        print(site.audit(name, options, [node for node in nodes if node.is_out], arguments).last_words, file=sys.stderr)

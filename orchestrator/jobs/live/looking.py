@@ -4,7 +4,6 @@ import os
 import pwd
 import shlex
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
-from orchestrator.decoding import decode
 from orchestrator.errors import UsageError
 from orchestrator.groups import grouped
 from orchestrator.jobs.diagnosis import Process
@@ -21,8 +19,8 @@ from orchestrator.jobs.evidence import Evidence, Gpu, Job, is_same_host
 from orchestrator.jobs.live import probe
 from orchestrator.jobs.live.probe import Seen
 from orchestrator.jobs.read import ras, stacks
-from orchestrator.operate.repair.nodes import last_line
-from orchestrator.operate.repair.slurm import Slurm
+from orchestrator.operate.commands import wait_for
+from orchestrator.operate.slurm import Slurm
 from orchestrator.plan.host_lists import fold_hosts
 
 _AT_ONCE, _LIMIT_S = 256, 60
@@ -64,16 +62,11 @@ def _command(host: str, address: str, arguments: Sequence[str], job: Job | None,
 
 def _answer(command: Sequence[str]) -> Seen | str:
     env = {name: value for name, value in os.environ.items() if name == "SLURM_CONF" or not name.startswith("SLURM_")}
+    ended = wait_for(command, _LIMIT_S, env)
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_LIMIT_S, env=env)
-    except subprocess.TimeoutExpired:
-        return f"no answer within {_LIMIT_S} s"
-    except OSError as error:
-        return f"cannot run {command[0]}: {error.strerror}"
-    try:
-        return Seen.model_validate_json(done.stdout.strip().rpartition(b"\n")[2])
+        return Seen.model_validate_json(ended.output.strip().rpartition("\n")[2])
     except ValidationError:
-        return last_line(decode(done.stderr)).rstrip(".") or f"{command[0]} exited with {done.returncode}"
+        return ended.last_words.rstrip(".") or f"{command[0]} exited with {ended.status}"
 
 
 def _add_host(evidence: Evidence, host: str, seen: Seen) -> None:

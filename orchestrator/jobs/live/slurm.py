@@ -13,7 +13,7 @@ from orchestrator.errors import UsageError
 from orchestrator.jobs.evidence import Job
 from orchestrator.jobs.files import is_dump
 from orchestrator.jobs.read.dumps import Dump
-from orchestrator.operate.repair.nodes import ask
+from orchestrator.operate.commands import ask
 from orchestrator.plan.host_lists import expand
 
 _LIVE = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING")

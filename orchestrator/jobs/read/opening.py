@@ -12,7 +12,7 @@ from typing import BinaryIO
 import psutil
 
 from orchestrator.jobs.read.dumps import BadDumpError, Dump, read_dump
-from orchestrator.operate.watch.children import Child
+from orchestrator.operate.children import Child
 
 MOST_BYTES = 64 * 2**20  # of any file but a log
 _MOST_MEMORY, _LIMIT_S = 2**30, 20  # to load one dump

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.model import CABLING, COMMANDS, HEALTH, INVENTORY, Finding, Incident, source_of
-from orchestrator.operate.repair.nodes import Ended, Node, Scheduler
-from orchestrator.operate.repair.steps import LIMITS_S
+from orchestrator.operate.commands import Ended
+from orchestrator.operate.scheduler import Node, Scheduler
 from orchestrator.plan.families import BUILT_IN, PRESETS
 from orchestrator.store import records
 from orchestrator.store.dataset import Dataset
+from orchestrator.store.repairs import LIMITS_S, TEST_TAG
 
-TAG = "repair"
 _CHECKS = (HEALTH, COMMANDS, INVENTORY, CABLING)  # families that no run repeats: `check` or a scan looks again
 _WITHIN_A_HOST = ("host", "interconnect")  # any other part that a benchmark blames is a path, or a link to other hosts
 _CHECK = ("check", "--exit-codes=npd")  # 0 passes and 1 fails
@@ -60,7 +60,7 @@ class LoadTest:
         return self._without_verdict("run", doubt) if doubt else ("passed", "")
 
     def _run(self, run: Run, mark: str, node: Node, partners: Sequence[Node], limit_s: float) -> Ended:
-        arguments = [*run.arguments, f"--tag={TAG}={mark}", *self._shared()]
+        arguments = [*run.arguments, f"--tag={TEST_TAG}={mark}", *self._shared()]
         arguments += [f"--set={override}" for override in self.overrides]
         if run.needs_partners:
             return self.scheduler.run_beside(node, partners, arguments, limit_s)
@@ -79,7 +79,7 @@ class LoadTest:
 
     def _has_finished(self, mark: str) -> bool:
         """Python also exits with 1 when it cannot start, and a node that lacks the mount stores its rows elsewhere."""
-        return bool(records.tagged(self.dataset, TAG, mark))
+        return bool(records.tagged(self.dataset, TEST_TAG, mark))
 
     def _failed_cases(self, incidents: Sequence[Incident], has_partners: bool) -> list[Run]:
         """One run for each that showed a fault, since a case's name depends on that run's settings."""

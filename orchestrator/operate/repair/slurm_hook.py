@@ -8,8 +8,8 @@ from fractions import Fraction
 from orchestrator.deadline import within
 from orchestrator.errors import UsageError
 from orchestrator.operate.repair import turns
-from orchestrator.operate.repair.slurm import Slurm
 from orchestrator.operate.repair.steps import most_out
+from orchestrator.operate.slurm import Slurm
 from orchestrator.store.dataset import Dataset
 
 _WAIT_S, _ATTEMPTS = 10, 4
@@ -33,7 +33,7 @@ def _drain(slurm: Slurm, name: str, reason: str, max_out: Fraction) -> None:
         nodes = slurm.nodes()
         if not (node := next((each for each in nodes if each.name == name), None)):
             raise UsageError("it is no node of the fleet")
-        if node.is_ours or node.is_theirs:
+        if node.is_out:
             return
         if sum(each.is_ours for each in nodes) >= (limit := most_out(len(nodes), max_out)):
             break

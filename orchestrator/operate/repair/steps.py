@@ -9,15 +9,13 @@ from orchestrator.incidents.repeats import TIMES, WITHIN_S
 from orchestrator.incidents.verdicts import ShownFinding
 from orchestrator.model import Incident
 from orchestrator.operate.repair.health import Health
-from orchestrator.operate.repair.nodes import Node
-from orchestrator.store.repairs import Action, current
+from orchestrator.operate.scheduler import Node
+from orchestrator.store.repairs import LIMITS_S, Action, current
 from orchestrator.words import age, count, some_of
 
 CURES = ("reset-gpu", "reboot")
-LIMITS_S = {"reset-gpu": 600, "reboot": 1800, "test": 7200}
 FRESH_S = 3600  # older evidence justifies neither a cure nor a return to service
 JOBS_WAIT_S = 86400  # after the drain. A person is then told of the jobs that still run
-RESUME_S = 60  # after a test has passed. The nightly audit waits for a resume that comes so soon
 ATTEMPTS = 3  # of a cure that is cut short; and of tests, before they are an hour apart
 
 
@@ -43,17 +41,17 @@ def plan(
     allowed: Collection[str],
     limit: int,
     now: float,
-    is_audited: bool = False,
+    held: Collection[str] = (),
 ) -> list[Step]:
-    """In the order in which they must be taken: a node that is resumed makes room for another."""
+    """In the order in which they must be taken: a node that is resumed makes room for another.
+
+    `held` are the nodes that a run is using.
+    """
     steps = []
     for node in nodes:
         repair = _Repair(node, healths.get(node.name, Health()), actions.get(node.name, ()), allowed, now)
         if step := repair.next_step():
-            is_awaited = step.name == "resume" and now < resume_due(actions[node.name][-1])
-            if is_audited and step.name in (*CURES, "test", "resume") and not is_awaited:
-                step = Step(node, "wait", f"its {step.name} follows the nightly audit", step.incidents)
-            steps.append(step)
+            steps.append(unless_held(step, held))
     new = [step for step in steps if step.name == "drain" and not step.node.is_ours]
     steps = [step for step in steps if step not in new]
     out = sum(node.is_ours for node in nodes) - sum(step.name == "resume" for step in steps)
@@ -63,8 +61,10 @@ def plan(
     return steps
 
 
-def resume_due(last: Action) -> float:
-    return last.ended_at + RESUME_S if last.outcome == "passed" else 0
+def unless_held(step: Step, held: Collection[str]) -> Step:
+    if step.name in LIMITS_S and step.node.name in held:
+        return Step(step.node, "wait", f"its {step.name} follows a run that is using it", step.incidents)
+    return step
 
 
 def outcome_of(action: Action, node: Node, is_alive: bool, now: float) -> tuple[str, str] | None:
@@ -92,7 +92,7 @@ class _Repair:
     ) -> None:
         self._node, self._actions, self._allowed, self._now = node, actions, allowed, now
         self._all = current(actions)
-        self._taken = [each for each in self._all if each.step not in ("person", "alert")]
+        self._taken = [each for each in self._all if each.step not in ("person", "alert", "wait", "leave")]
         self._began_at = self._taken[0].at if self._taken else now
         self._health = health = health.without(self._tolerated(health))
         resolved = [each.ended.at for each in health.incidents if each.ended and each.ended_by == "resolve"]

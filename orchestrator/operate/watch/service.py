@@ -16,9 +16,9 @@ from orchestrator.host_check.child_process import call_in_child
 from orchestrator.host_check.examination import refuse_bad_paths
 from orchestrator.host_check.host_incidents import previous_counters
 from orchestrator.host_check.record import Record
-from orchestrator.operate.watch import looks, sampling, spool, storing
+from orchestrator.operate.children import Child
+from orchestrator.operate.watch import polling, sampling, spool, storing
 from orchestrator.operate.watch.changes import Changes
-from orchestrator.operate.watch.children import Child
 from orchestrator.operate.watch.follower import Follower
 from orchestrator.operate.watch.metrics import Metrics, serve
 from orchestrator.operate.watch.summaries import Summaries
@@ -41,7 +41,7 @@ class Service:
         refuse_bad_paths(root, None)
         self._results, self._root, self._config_file = results, root, config
         self._host = read_machine(root).name
-        self._last: looks.Poll | None = None
+        self._last: polling.Poll | None = None
         if (given := self._config()) and given.trouble:
             raise UsageError(given.trouble.removesuffix(". Only the built-in checks were done"))
         location = results if "://" in results else Dataset(results).root
@@ -87,7 +87,7 @@ class Service:
             self._poll_due = min(self._poll_due, now + _AFTER_NEWS_S)
         if now >= self._log_due and (last := self._last) and self._reader.is_gone:
             self._log_due, lines = math.inf, self._follower.take_lines()
-            self._reader.start(lambda: [looks.look_at_log(self._root, last, lines)])
+            self._reader.start(lambda: [polling.look_at_log(self._root, last, lines)])
         if now >= self._poll_due and not self._poller.pipe:
             self._poll_due = now + POLL_S
             self._silent = {group: own for group, own in self._silent.items() if group in self._poller.groups}
@@ -118,12 +118,12 @@ class Service:
                 return replace(stored, rises=own.rises if own and own.boot_id == stored.boot_id else {})
         return own
 
-    def _poll(self) -> Iterator[tuple[looks.Poll, str | None]]:
+    def _poll(self) -> Iterator[tuple[polling.Poll, str | None]]:
         config, summaries = self._config(), self._summaries.of_last_hour(time.time())
         stuck = set[str]().union(*self._silent.values())
-        yield looks.poll(self._root, config, self._counters, self._last, summaries, stuck), config and config.trouble
+        yield polling.poll(self._root, config, self._counters, self._last, summaries, stuck), config and config.trouble
 
-    def _on_poll(self, answer: tuple[looks.Poll, str | None]) -> None:
+    def _on_poll(self, answer: tuple[polling.Poll, str | None]) -> None:
         self._last, trouble = answer
         self._say("config", f"Error: {trouble}" if trouble else "")
         self._say("poll", "" if self._last.record else "The host is booting, so only its kernel log is judged.")

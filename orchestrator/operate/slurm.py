@@ -3,19 +3,22 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.operate.repair.nodes import Ended, Node, ask, last_line, wait_for
+from orchestrator.operate.commands import Ended, ask, wait_for
+from orchestrator.operate.scheduler import Node
 from orchestrator.plan.host_lists import expand
 
 PREFIX = "fleetmark: "
 _OUR_REASONS = (PREFIX, "fleetmark-nightly: ")  # the second is on nodes that 0.2 drained
 _OUT = {"DRAIN", "DOWN", "FAIL", "FUTURE", "REBOOT_REQUESTED", "REBOOT_ISSUED"}
 _ABSENT = {"NOT_RESPONDING", "POWERED_DOWN", "POWERING_DOWN", "POWERING_UP", "UNKNOWN"}
-AUDIT_JOB = Path(__file__).parents[3] / "clusters" / "slurm-audit.sh"
+_AUDIT_JOB = Path(__file__).parents[2] / "clusters" / "slurm-audit.sh"
+_SSH = "ssh -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=30"
 # The node's hooks read this file too, so a test looks for what they look for.
 _AS_THE_HOOKS = "[ ! -r /etc/slurm/fleetmark.env ] || . /etc/slurm/fleetmark.env"
 # slurmd may answer before the fabric manager and the mounts are up, and a test would then fail a sound node.
@@ -35,6 +38,12 @@ class Slurm:
     ssh: Sequence[str] = ("ssh",)
     sbatch_options: Sequence[str] = ()
     folder: str = "/"  # of the dataset. Where that is not mounted, a run would start another
+
+    @classmethod
+    def from_environment(cls, folder: str = "/") -> "Slurm":
+        python = os.environ.get("FLEETMARK_PYTHON") or sys.executable
+        partition = os.environ.get("FLEETMARK_PARTITION", "").strip()
+        return cls(python, partition, _words("FLEETMARK_SSH", _SSH), _words("FLEETMARK_SBATCH_OPTIONS"), folder)
 
     def nodes(self) -> list[Node]:
         jobs: dict[str, list[str]] = {}
@@ -62,7 +71,7 @@ class Slurm:
         ask("scontrol", "update", f"NodeName={node.name}", "State=UNDRAIN")
 
     def resume(self, node: Node) -> None:
-        self._cancel_test(node)
+        _cancel(_job_name(node))
         ask("scontrol", "update", f"NodeName={node.name}", "State=RESUME")
 
     def reboot(self, node: Node) -> None:
@@ -82,37 +91,56 @@ class Slurm:
 
     def run_beside(self, node: Node, partners: Sequence[Node], arguments: Sequence[str], limit_s: float) -> Ended:
         """The partners are in a job, which may have to wait for them."""
-        if not AUDIT_JOB.exists():
-            raise UsageError(f"a test of links needs {AUDIT_JOB}: run `repair` from a checkout of Fleetmark")
         others = sorted({each.name for each in Slurm(self.python).nodes()} - {each.name for each in partners})
-        minutes, log = int(limit_s / 60), Path.home() / f"{_job_name(node)}.log"
-        job = [f"--job-name={_job_name(node)}", f"--nodes={min(len(partners), 2)}", f"--exclude={','.join(others)}"]
-        job += ["--no-requeue", f"--time={max(minutes // 2, 1)}", f"--deadline=now+{minutes}minutes", f"--output={log}"]
-        job += [f"--partition={self.partition}"] if self.partition else []
-        self._cancel_test(node)
-        try:
-            command = ["sbatch", "--wait", "--chdir=/", *job, *self.sbatch_options, str(AUDIT_JOB)]
-            command += ["--host=*", *arguments]  # narrowed, it does not miss the hosts that the config expects
-            ended = wait_for(command, limit_s, self.audit_env([node]))
-        finally:
-            self._cancel_test(node)
-        return Ended(ended.status, f"{last_line(ended.last_words)}; see {log}")
+        minutes = int(limit_s / 60)
+        options = [f"--nodes={min(len(partners), 2)}", f"--exclude={','.join(others)}"]
+        options += [f"--time={max(minutes // 2, 1)}", f"--deadline=now+{minutes}minutes"]
+        _cancel(_job_name(node))  # a `repair` that was killed may have left its job
+        return self.audit(_job_name(node), options, [node], arguments, limit_s)
 
-    def audit_env(self, drained: Sequence[Node]) -> dict[str, str]:
-        """For a job of AUDIT_JOB, which these nodes join over SSH."""
+    def audit(
+        self,
+        name: str,
+        options: Sequence[str],
+        drained: Sequence[Node],
+        arguments: Sequence[str],
+        limit_s: float | None = None,
+    ) -> Ended:
+        """Waits for a `run` in a job that has these options of sbatch. The drained nodes join it over SSH."""
+        if not _AUDIT_JOB.exists():
+            raise UsageError(f"a test in a Slurm job needs {_AUDIT_JOB}: run this from a checkout of Fleetmark")
+        command = ["sbatch", "--wait", "--chdir=/", "--no-requeue", f"--job-name={name}", f"--output={log_of(name)}"]
+        command += [f"--partition={self.partition}"] if self.partition else []
+        command += [*options, *self.sbatch_options, str(_AUDIT_JOB)]
+        command += ["--host=*", *arguments]  # narrowed, it does not miss the hosts that the config expects
         hosts = ",".join(node.hostname or node.name for node in drained)
         own = {"FLEETMARK_PYTHON": self.python, "FLEETMARK_SSH": " ".join(self.ssh), "FLEETMARK_DRAINED_HOSTS": hosts}
-        return os.environ | own
-
-    def _cancel_test(self, node: Node) -> None:
-        """A `repair` that was killed may have left its job."""
-        ask("scancel", f"--name={_job_name(node)}")
+        try:
+            ended = wait_for(command, limit_s, os.environ | own)
+        finally:
+            _cancel(name)
+        return Ended(ended.status, f"{ended.last_words}; see {log_of(name)}")
 
     def _over_ssh(self, node: Node, script: str, limit_s: float) -> Ended:
         """One at a time and within the limit, also if whoever started an earlier one has been killed."""
         limited = ["timeout", "--kill-after=20", str(max(int(limit_s) - 30, 1)), "flock", "--close"]
         command = shlex.join([*limited, "/run/fleetmark-repair.lock", "sh", "-c", script])
         return wait_for([*self.ssh, node.address or node.name, command], limit_s)
+
+
+def log_of(job_name: str) -> Path:
+    return Path.home() / f"{job_name}.log"
+
+
+def _words(variable: str, default: str = "") -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable) or default)
+    except ValueError as error:
+        raise UsageError(f"{variable} cannot be split into words: {error}") from None
+
+
+def _cancel(job_name: str) -> None:
+    ask("scancel", f"--name={job_name}")
 
 
 def _job_name(node: Node) -> str:
@@ -128,7 +156,8 @@ def _fields(record: str) -> dict[str, str]:
 def _node(fields: dict[str, str], jobs: Sequence[str]) -> Node:
     state = set(re.findall(r"[A-Z_]+", fields["State"]))
     is_ours = bool(state & _OUT) and fields["Reason"].startswith(_OUR_REASONS)
-    is_busy = bool(state & {"ALLOCATED", "MIXED", "COMPLETING"})  # PrivateData may hide the jobs
+    if not jobs and state & {"ALLOCATED", "MIXED", "COMPLETING"}:  # PrivateData may hide the jobs
+        jobs = ["unlisted"]
     return Node(
         name=fields["NodeName"],
         hostname=fields.get("NodeHostName", ""),
@@ -137,6 +166,6 @@ def _node(fields: dict[str, str], jobs: Sequence[str]) -> Node:
         is_theirs=(bool(state & _OUT) and not is_ours) or "MAINTENANCE" in state,
         is_up=not state & _ABSENT and "*" not in fields["State"],
         is_rebooting=any(flag.startswith("REBOOT") for flag in state),
-        jobs=tuple(jobs or ["unlisted"] * is_busy),
+        jobs=tuple(jobs),
         boot=fields.get("BootTime", "").replace("None", ""),
     )

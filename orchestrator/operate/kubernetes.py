@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shlex
 import time
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import UsageError
-from orchestrator.operate.repair.nodes import Ended, Node, ask, last_line, wait_for
-from orchestrator.operate.repair.steps import LIMITS_S
+from orchestrator.operate.commands import Ended, ask, last_line, wait_for
+from orchestrator.operate.scheduler import Node
+from orchestrator.store.repairs import LIMITS_S
 
 KEY, REASON, TEMPLATE = "fleetmark/failed", "fleetmark/reason", "fleetmark-repair"
 _ACCELERATORS = ("nvidia.com/", "amd.com/gpu", "google.com/tpu")  # how their resources' names begin
@@ -23,6 +25,11 @@ Resource = dict[str, Any]  # as the API has it
 class Kubernetes:
     node_selector: str
     head_selector: str
+
+    @classmethod
+    def from_environment(cls) -> "Kubernetes":
+        nodes = os.environ.get("FLEETMARK_NODE_SELECTOR", "nvidia.com/gpu.present=true")
+        return cls(nodes, os.environ.get("FLEETMARK_HEAD_SELECTOR") or "ray.io/node-type=head")
 
     def nodes(self) -> list[Node]:
         jobs: dict[str, list[str]] = {}

@@ -14,15 +14,16 @@ from typing import NamedTuple
 from orchestrator.errors import UsageError
 from orchestrator.incidents.fleet import Fleet
 from orchestrator.incidents.verdicts import Status
-from orchestrator.operate.repair import pauses, turns
+from orchestrator.operate.repair import turns
 from orchestrator.operate.repair.health import Health, healths
 from orchestrator.operate.repair.load_test import LoadTest
-from orchestrator.operate.repair.nodes import Node, Scheduler, nodes_by_host
-from orchestrator.operate.repair.steps import CURES, LIMITS_S, Step, most_out, outcome_of, plan
+from orchestrator.operate.repair.steps import CURES, Step, most_out, outcome_of, plan, unless_held
+from orchestrator.operate.scheduler import Node, Scheduler, nodes_by_host
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.now import MAX_AGE_S, fleet_now, remember, status_of
 from orchestrator.store.dataset import Dataset, without_secrets
-from orchestrator.store.repairs import Action, load_repairs, path_of, save_actions
+from orchestrator.store.holds import held_hosts
+from orchestrator.store.repairs import LIMITS_S, Action, load_repairs, path_of, save_actions
 
 _WAIT_S = 120  # for another `repair`
 _LOOK_EVERY_S = 300
@@ -37,7 +38,7 @@ class Policy:
     overrides: Overrides = Overrides()  # noqa: RUF009 (frozen)
 
 
-class Told(NamedTuple):
+class Notice(NamedTuple):
     """A step, or how one has ended."""
 
     node: str
@@ -54,12 +55,12 @@ class _State:
     actions: dict[str, list[Action]]
     steps: list[Step]
     limit: int
-    troubles: list[Told]
+    troubles: list[Notice]
 
 
 class Repairer:
     def __init__(
-        self, scheduler: Scheduler, dataset: Dataset, policy: Policy, tester: LoadTest, tell: Callable[[Told], None]
+        self, scheduler: Scheduler, dataset: Dataset, policy: Policy, tester: LoadTest, tell: Callable[[Notice], None]
     ) -> None:
         self._scheduler, self._dataset, self._policy, self._tester = scheduler, dataset, policy, tester
         self._tell = tell
@@ -69,7 +70,7 @@ class Repairer:
     def show_plan(self) -> None:
         state = self._read()
         for step in state.steps:
-            self._tell(_told(step, state.limit))
+            self._tell(_notice_of(step, state.limit))
         for trouble in state.troubles:
             self._tell(trouble)
 
@@ -124,7 +125,7 @@ class Repairer:
             for host, finding in status.reasons_to_drain(policy.strict).items():
                 if host not in names:
                     note = f"it fails, and is no node of this fleet. {finding.message}"
-                    troubles.append(Told(host, "alert", note, is_trouble=True))
+                    troubles.append(Notice(host, "alert", note, is_trouble=True))
         actions, damaged = load_repairs(self._dataset)
         for node in nodes:
             if (own := actions.get(node.name)) and not own[-1].outcome:
@@ -132,12 +133,15 @@ class Repairer:
         unknown = [node for node in nodes if path_of(node.name) in damaged]
         for node in unknown:
             path = path_of(node.name)
-            troubles.append(Told(node.name, "leave", f"cannot read {path}: {damaged[path]}", is_trouble=True))
+            troubles.append(Notice(node.name, "leave", f"cannot read {path}: {damaged[path]}", is_trouble=True))
         limit = most_out(len(nodes), policy.max_out)
         room = limit - sum(node.is_ours for node in unknown)
-        known, is_audited = [node for node in nodes if node not in unknown], pauses.is_paused(self._dataset)
-        steps = plan(known, of_nodes, actions, policy.allowed, room, time.time(), is_audited)
+        known = [node for node in nodes if node not in unknown]
+        steps = plan(known, of_nodes, actions, policy.allowed, room, time.time(), self._held(nodes))
         return _State(nodes, of_nodes, actions, steps, limit, troubles)
+
+    def _held(self, nodes: Sequence[Node]) -> set[str]:
+        return {node.name for node in nodes_by_host(held_hosts(self._dataset), nodes).values()}
 
     def _verdicts(self) -> tuple[Status, Fleet] | None:
         """None of a dataset that is still empty. A hook may have drained a node all the same."""
@@ -167,10 +171,12 @@ class Repairer:
     def _take(self, step: Step, state: _State) -> None:
         node, earlier = step.node, state.actions.get(step.node.name, [])
         is_repeated = bool(earlier) and (earlier[-1].step, earlier[-1].incidents) == (step.name, _ids(step))
-        if step.name in ("wait", "leave") or (step.name in ("person", "alert") and is_repeated):
+        # A wait is stored only after `person`, since `status` would otherwise go on asking for one.
+        is_passive = step.name in ("wait", "leave") and not (earlier and earlier[-1].step == "person")
+        if is_passive or (step.name in ("person", "alert") and is_repeated):
             if is_repeated and earlier[-1].note != step.note:
                 save_actions(self._dataset, node.name, [*earlier[:-1], replace(earlier[-1], note=step.note)])
-            self._tell(_told(step, state.limit))
+            self._tell(_notice_of(step, state.limit))
             return
         if is_repeated and step.name in ("drain", "resume") and earlier[-1].outcome == "failed":
             earlier = earlier[:-1]  # or each refusal would lengthen the record
@@ -186,18 +192,22 @@ class Repairer:
             process=turns.this_process(),
         )
         save_actions(self._dataset, node.name, [*earlier, action])
+        if step.name in LIMITS_S and node.name in self._held(state.nodes):  # a run began too early to see the action
+            save_actions(self._dataset, node.name, earlier)
+            self._take(unless_held(step, [node.name]), state)
+            return
         if step.name in ("test", "reset-gpu"):
-            self._tell(_told(step, state.limit))
+            self._tell(_notice_of(step, state.limit))
             thread = threading.Thread(target=self._work_on, args=(step, action, state), daemon=True)
             thread.start()
             self._work = [*(each for each in self._work if each.is_alive()), thread]  # `--every` never joins them
             return
         try:
             action = self._command(step, action)
-            self._tell(_told(step, state.limit))
+            self._tell(_notice_of(step, state.limit))
         except UsageError as error:
             action = _ended(action, "failed", str(error))
-            self._tell(Told(node.name, step.name, f"refused: {error}", action.incidents, is_trouble=True))
+            self._tell(Notice(node.name, step.name, f"refused: {error}", action.incidents, is_trouble=True))
         save_actions(self._dataset, node.name, [*earlier, action])
 
     def _command(self, step: Step, action: Action) -> Action:
@@ -221,7 +231,7 @@ class Repairer:
         except UsageError as error:
             outcome, detail = "unclear" if step.name == "test" else "failed", str(error)
         detail = without_secrets(detail, self._dataset.uri)
-        self._tell(Told(node.name, step.name, f"{outcome}: {detail}" if detail else outcome, action.incidents))
+        self._tell(Notice(node.name, step.name, f"{outcome}: {detail}" if detail else outcome, action.incidents))
         try:
             with turns.turn(self._dataset, _WAIT_S):
                 actions = load_repairs(self._dataset).actions.get(node.name, [])
@@ -229,7 +239,7 @@ class Repairer:
                     actions[actions.index(action)] = _ended(action, outcome, detail)
                     save_actions(self._dataset, node.name, actions)
         except UsageError as error:  # it will count as cut short
-            self._tell(Told(node.name, step.name, f"its outcome was not stored: {error}", is_trouble=True))
+            self._tell(Notice(node.name, step.name, f"its outcome was not stored: {error}", is_trouble=True))
 
 
 def _settled(action: Action, node: Node) -> Action:
@@ -245,11 +255,11 @@ def _ids(step: Step) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.id for each in step.incidents))
 
 
-def _told(step: Step, limit: int) -> Told:
+def _notice_of(step: Step, limit: int) -> Notice:
     if step.name == "alert":
         note = f"it fails and STAYS IN SERVICE, since --max-out lets no more than {limit} be out. {step.note}"
-        return Told(step.node.name, step.name, note, _ids(step), is_trouble=True)
-    return Told(step.node.name, step.name, step.note, _ids(step))
+        return Notice(step.node.name, step.name, note, _ids(step), is_trouble=True)
+    return Notice(step.node.name, step.name, step.note, _ids(step))
 
 
 def _partners(node: Node, state: _State) -> list[Node]:
@@ -258,7 +268,7 @@ def _partners(node: Node, state: _State) -> list[Node]:
     def models(of: Node) -> set[str]:
         return {device.accelerator for device in state.healths.get(of.name, Health()).devices.values()}
 
-    in_service = [each for each in state.nodes if each.is_up and not (each.is_ours or each.is_theirs)]
+    in_service = [each for each in state.nodes if each.is_up and not each.is_out]
     alike = {each: state.healths[each.name] for each in in_service if models(each) & models(node)}
     sound = [each for each, health in alike.items() if not (health.faults or health.excused)]
     return sorted([each for each in sound if alike[each].is_fit] or sound, key=lambda each: bool(each.jobs))

@@ -1,0 +1,30 @@
+"""Keeps a run and `repair` off each other's hosts. Each first stores what it will do, and then looks for the other."""
+
+import time
+from collections.abc import Sequence
+
+from orchestrator.fleet.hosts import Host, unreachable
+from orchestrator.hardware.found import Problem
+from orchestrator.plan.host_lists import expand, matches_any
+from orchestrator.plan.model import Plan
+from orchestrator.store import repairs
+from orchestrator.store.dataset import Dataset
+from orchestrator.store.holds import Hold
+
+_UNDER_REPAIR = Problem("unavailable", "`repair` is at work on this host: let it finish, then run with --resume")
+
+
+def hold_expected(hold: Hold, plan: Plan) -> None:
+    """Or a drained node could be resumed, and get a job, while the run waits for the others to join."""
+    if expected := [name for name in expand(plan.expect_hosts) if matches_any([name], plan.hosts)]:
+        hold.cover(expected)
+
+
+def hold_surveyed(hold: Hold, plan: Plan, hosts: Sequence[Host], dataset: Dataset) -> list[Host]:
+    """A host that `repair` is at work on then counts as one that has not joined, unless this run is that work."""
+    hold.cover(host.hostname for host in hosts if host.node_id)
+    busy = set() if repairs.TEST_TAG in plan.tags else repairs.hosts_at_work(dataset, time.time())
+    if under_repair := {host.name for host in hosts if busy & host.known_names}:
+        hosts = [unreachable(Host(name=h.name), _UNDER_REPAIR) if h.name in under_repair else h for h in hosts]
+        hold.cover(host.hostname for host in hosts if host.node_id)
+    return list(hosts)

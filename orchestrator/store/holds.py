@@ -1,0 +1,55 @@
+"""The hosts that live runs hold. A run may load a drained node, where no scheduler shows it as a job."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+
+from orchestrator.errors import UsageError
+from orchestrator.store.dataset import Dataset, Vanished
+
+FOLDER = "_holds"
+RENEW_S, LASTS_S = 60, 300  # so the hold of a run that was killed lapses by itself
+
+
+class Hold:
+    """One run's, for the length of a `with` block."""
+
+    def __init__(self, dataset: Dataset, run_id: str) -> None:
+        self._dataset, self._path, self._content = dataset, f"{FOLDER}/_{run_id}.txt", b""
+        self._writing, self._has_ended = threading.Lock(), threading.Event()
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+
+    def __enter__(self) -> "Hold":
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
+        self._renewer.join()
+        with contextlib.suppress(UsageError):
+            self._dataset.delete(self._path)
+
+    def cover(self, hosts: Iterable[str]) -> None:
+        """These take the place of any that it held before."""
+        self._content = "\n".join(hosts).encode(errors="replace")
+        self._write()
+
+    def _renew(self) -> None:
+        while not self._has_ended.wait(RENEW_S):
+            with contextlib.suppress(UsageError):  # the dataset may be back in time
+                self._write()
+
+    def _write(self) -> None:
+        with self._writing:
+            self._dataset.write(self._path, self._content, is_durable=False)
+
+
+def held_hosts(dataset: Dataset) -> set[str]:
+    """A hold's age goes by the store's stamp, so the clock of the run's host does not matter."""
+    hosts: set[str] = set()
+    for file in dataset.files(FOLDER):
+        if time.time() - (file.modified_ns or 0) / 1e9 < LASTS_S:
+            with contextlib.suppress(Vanished):
+                hosts.update(dataset.read(file.path).decode(errors="replace").splitlines())
+    return hosts
