@@ -15,6 +15,7 @@ def test_ray_gets_all_gpus_of_each_node_in_the_form_that_it_accepts_for_amd(slur
     slurm.start(GresTypes="gpu", SelectType="select/cons_tres")
     (seen := slurm.network.folder / "seen").mkdir()
     programs = {"ray": f'[ "$1" = start ] || exit 0\n{NOTE}$(hostname)"', "python": f'{NOTE}driver"'}
+    programs["ssh"] = 'echo joined >"${0%/*}/seen/ssh-$2"'
     for name, text in programs.items():
         (seen.parent / name).write_text(f"#!/bin/sh\n{text}\nexec sleep 60\n")
         (seen.parent / name).chmod(0o755)
@@ -22,7 +23,7 @@ def test_ray_gets_all_gpus_of_each_node_in_the_form_that_it_accepts_for_amd(slur
     def shown():
         return {file.name: file.read_text().strip() for file in seen.iterdir()}
 
-    two = dict.fromkeys(["a", "c", "driver"], "0,1/0,1")
+    two = dict.fromkeys(["a", "c", "driver"], "0,1/0,1") | {"ssh-e": "joined"}
     jobs = {
         "-w a,c": two,
         # Slurm 22.05 gives these steps no GPUs. Here it fences none off, so Ray is left to find them.
@@ -30,7 +31,9 @@ def test_ray_gets_all_gpus_of_each_node_in_the_form_that_it_accepts_for_amd(slur
     }
     for options, expected in jobs.items():
         job = f"--output=/tmp/job.log {options} {PROJECT}/clusters/slurm-audit.sh"
-        slurm.run(f"FLEETMARK_PYTHON={seen.parent}/python sbatch {job}")
+        # Of the hosts that were drained when it was submitted, d is in service again, and must not be loaded.
+        drained = f"FLEETMARK_DRAINED_HOSTS=d,e FLEETMARK_SSH={seen.parent}/ssh"
+        slurm.run(f"{drained} FLEETMARK_PYTHON={seen.parent}/python sbatch {job}")
         eventually(lambda: shown() == expected, 30)  # noqa: B023
         assert shown() == expected, slurm.run("cat /tmp/job.log")
         slurm.run(f"scancel --signal=KILL --full --me; rm {seen}/*")
