@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from orchestrator.compare.changes import Comparison
-    from orchestrator.imports.store import Imported
+    from orchestrator.imports.runs import Imported
     from orchestrator.incidents.verdicts import Audit
     from orchestrator.plan.model import Plan
     from orchestrator.store.dataset import Dataset

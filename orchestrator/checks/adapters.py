@@ -27,12 +27,8 @@ def _read(access: Access) -> tuple[PciePath, ...]:
 
 def _unusable(facts: HostFacts) -> list[str]:
     """An Ethernet adapter may only serve TCP, unless it shares a switch with a GPU."""
-    above_gpus = {function.address for path in facts.paths if path.is_gpu for function in path.functions}
-    return [
-        path.card.address
-        for path in facts.readings.get(NAME, ())
-        if path.card.device_class == _INFINIBAND or path.functions[0].address in above_gpus
-    ]
+    paths = facts.readings.get(NAME, ())
+    return [path.card.address for path in paths if path.card.device_class == _INFINIBAND or facts.is_beside_gpu(path)]
 
 
 def _judge(facts: HostFacts) -> Iterator[Fault]:

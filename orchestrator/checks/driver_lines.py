@@ -38,7 +38,7 @@ CLEAN_UP = "clean-up"  # the detail of an Xid that is known from the Xid 45 whic
 _NVIDIA_KINDS = ("xid", "sxid", "gpu-", "nvlink-", "nvswitch-")
 
 
-def _of_device(kind: str, start: str, rest: str = "") -> Line:
+def of_device(kind: str, start: str, rest: str = "") -> Line:
     return Line(kind, start, rest, follows_address=True)
 
 
@@ -88,9 +88,9 @@ _NVIDIA = (
     Line(OFF_BUS, " [NV_ERR_", r"GPU_IS_LOST\]"),
     # nvidia 0000:3b:00.0: Unable to change power state from D3cold to D0, device inaccessible
     _of_driver("nvidia", OFF_BUS, "to D0, device inaccessible"),
-    _of_device(_NO_POWER, "GPU does not have the necessary power cables connected"),
+    of_device(_NO_POWER, "GPU does not have the necessary power cables connected"),
     # NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:2015)
-    _of_device(INIT_FAILED, "RmInitAdapter failed"),
+    of_device(INIT_FAILED, "RmInitAdapter failed"),
     Line(INIT_FAILED, "NVRM: GPU ", rf"{AT}: rm_init_adapter failed"),
     Line(INIT_FAILED, "NVRM: The NVIDIA ", "probe routine failed", precedes_load=True),
     *_failed_probes("nvidia", INIT_FAILED, precedes_load=True),
@@ -98,7 +98,7 @@ _NVIDIA = (
     Line(NEEDS_RESET, " [NV_ERR_", r"RESET_REQUIRED\]"),
     # NVRM: Rate limiting GSP RPC error prints for GPU at PCI:0000:9b:00 (…).  The GPU likely needs to be reset.
     # NVRM: _kgspBootGspRm: (the GPU is likely in a bad state and may need to be reset)
-    _of_device(NEEDS_RESET, " to be reset", "(?:(?<=GPU likely needs.{12})|(?<=in a bad state and may need.{12}))"),
+    of_device(NEEDS_RESET, " to be reset", "(?:(?<=GPU likely needs.{12})|(?<=in a bad state and may need.{12}))"),
     # NVRM: nvGpuOpsReportFatalError: uvm encountered global fatal error 0x60, requiring os reboot to recover.
     Line(NEEDS_REBOOT, "uvm encountered global fatal error"),
     # NVRM: knvlinkUpdatePostRxDetectLinkMask_IMPL: Getting peer1's postRxDetLinkMask failed!
@@ -166,9 +166,9 @@ _MELLANOX = (
         rf"{AT}: [\d.]{{1,9}} Gb/s available PCIe bandwidth, limited by .{{0,24}} (x\d\d?) link.{{0,90}} (?!\2 )x\d",
     ),
     # mlx5_core 0000:5e:00.0: poll_health:971:(pid 0): device's health compromised - reached miss count
-    _of_device(_NIC_FIRMWARE, "health compromised"),
-    _of_device(_NIC_FIRMWARE, "unrecoverable hardware error"),
-    _of_device(_NIC_FIRMWARE, "leak of a command resource"),
+    of_device(_NIC_FIRMWARE, "health compromised"),
+    of_device(_NIC_FIRMWARE, "unrecoverable hardware error"),
+    of_device(_NIC_FIRMWARE, "leak of a command resource"),
     # mlx5_core 0000:5e:00.0: poll_health:955:(pid 0): Fatal error 1 detected
     # mlx5_core 0000:5e:00.0: print_health_info:431:(pid 0): Health issue observed, EQ error, severity(2) CRITICAL:
     _of_driver(
@@ -193,7 +193,7 @@ _MELLANOX = (
     ),
     *_failed_probes("mlx4_core", NIC_INIT_FAILED),
     # mlx5_core 0000:5e:00.0: Port module event[error]: module 0, Cable error, High Temperature
-    _of_device(_NIC_HOT, "Cable error, High Temperature"),
+    of_device(_NIC_HOT, "Cable error, High Temperature"),
     _of_driver("mlx5_core", _NIC_HOT, "High temperature on sensors", "Health issue observed, High temperature"),
     # mlx5_core 0000:5e:00.0 eth2: TX timeout detected
     _of_driver("mlx5_core", _NIC_STALLED, "TX timeout"),

@@ -66,6 +66,10 @@ class HostFacts:
     def devices_at(self, address: str | None) -> list[Found]:
         return [found for found in self.accelerators if address and found.device.pci_address == address]
 
+    def is_beside_gpu(self, path: PciePath) -> bool:
+        """Whether its card shares a root port, and so a PCIe switch, with a GPU."""
+        return any(other.is_gpu and other.functions[0].address == path.functions[0].address for other in self.paths)
+
     def card_below(self, address: str) -> str:
         """The address of the one GPU or adapter that a bridge leads to, or else the address itself."""
         cards = {path.card.address for path in self.paths if any(f.address == address for f in path.functions)}

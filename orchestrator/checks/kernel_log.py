@@ -9,7 +9,7 @@ from orchestrator.checks import driver_lines as said
 from orchestrator.checks.facts import Access, Check, HostFacts
 from orchestrator.checks.log_events import ENDED_WORK, as_warning, cause_of, recovery_action_of
 from orchestrator.checks.log_lines import LINES
-from orchestrator.hardware import pci
+from orchestrator.hardware import pci, sysfs
 from orchestrator.hardware.gpu_facts import GpuFacts, asks_for_reset
 from orchestrator.hardware.kernel_log import Event, KernelLog, read_file, read_kmsg
 from orchestrator.model import DAY_S, Ending
@@ -53,9 +53,10 @@ def read_log(access: Access) -> KernelLog:
     if not access.machine.is_this_one:
         return read_kmsg(access.root / "dev/kmsg", None, LINES, DAMAGE, access.followed)
     log = read_kmsg(access.root / "dev/kmsg", time.time() - time.monotonic(), LINES, DAMAGE, access.followed)
-    parts = {event.part for event in log.events if event.part}
-    functions = {part: pci.on_bus(part, access.root / "sys/bus/pci/devices") for part in parts}
-    return replace(log, on_bus={part: function for part, function in functions.items() if function})
+    folders = [access.root / "sys/bus/pci/devices" / event.part for event in log.events if event.part]
+    on_bus = {folder.name: pci.read_function(folder) for folder in folders if folder.exists()}
+    with_link = {folder.name for folder in folders if sysfs.whole(folder / "current_link_width")}
+    return replace(log, on_bus=on_bus, with_link=with_link)
 
 
 def _if_unread(facts: HostFacts) -> Fault | None:
@@ -146,13 +147,14 @@ def _is_over(event: Event, facts: HostFacts) -> bool:
     if not (function := log.on_bus.get(event.part)):
         return False
     if event.kind == said.INIT_FAILED:  # a card for the display, or for a guest, need not start
-        is_for_display = function.is_vga and any(p.is_gpu and p.card.address != event.part for p in facts.paths)
-        return not facts.devices_at(event.part) and (is_for_display or function.driver == "vfio-pci")
-    if function.is_virtual_function:  # it goes down whenever a container or a guest gives it back
+        has_others = any(path.is_gpu and path.card.address != event.part for path in facts.paths)
+        is_for_display = function.device_class == pci.VGA and has_others
+        return not facts.devices_at(event.part) and (is_for_display or function.is_passed_through)
+    if function.is_virtual:  # it goes down whenever a container or a guest gives it back
         return event.kind == said.LINK_LOST or event.kind.startswith("nic-")
     if event.kind == said.NIC_INIT_FAILED:
         return bool(function.driver)
-    return event.kind == said.NIC_NARROW and function.has_link  # the `pcie` check knows the slot's width too
+    return event.kind == said.NIC_NARROW and event.part in log.with_link  # the `pcie` check knows the slot's width too
 
 
 def _is_cleared(event: Event, gpu: GpuFacts, facts: HostFacts) -> bool:

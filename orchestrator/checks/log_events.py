@@ -5,13 +5,13 @@ An empty verdict is an application's fault, or none. The SXids follow leptonai/g
 Azure/azurehpc-health-checks.
 """
 
-import csv
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.causes import CAUSES, Cause, cause
 from orchestrator.checks.driver_lines import CLEAN_UP
 from orchestrator.checks.gpu import recovery_cause
+from orchestrator.decoding import read_table
 from orchestrator.hardware.gpu_facts import asks_for_reset
 from orchestrator.hardware.kernel_log import Event
 from orchestrator.model import DAY_S, Ending
@@ -30,11 +30,10 @@ _SXID = cause("sxid", "fail", "reboot", Ending.LOAD_TEST, "the NVSwitch had a fa
 def _read_xids() -> dict[int | None, Cause | None]:
     """A row may stand for several numbers, as in `39-41 85`."""
     xids: dict[int | None, Cause | None] = {}
-    with Path(__file__).with_name("xids.csv").open(encoding="utf-8", newline="") as file:
-        for numbers, verdict, action, ending, meaning in list(csv.reader(file))[1:]:
-            for first, _, last in (span.partition("-") for span in numbers.split()):
-                for xid in range(int(first), int(last or first) + 1):
-                    xids[xid] = cause(f"xid-{xid}", verdict, action, Ending(ending), meaning) if verdict else None  # type: ignore[arg-type]
+    for numbers, verdict, action, ending, meaning in map(dict.values, read_table(Path(__file__).with_name("xids.csv"))):
+        for first, _, last in (span.partition("-") for span in numbers.split()):
+            for xid in range(int(first), int(last or first) + 1):
+                xids[xid] = cause(f"xid-{xid}", verdict, action, Ending(ending), meaning) if verdict else None  # type: ignore[arg-type]
     return xids
 
 

@@ -5,7 +5,7 @@ Every repeat in a pattern has a bound, so that no input can make a search slow.
 """
 
 from orchestrator.causes import RESEAT, cause
-from orchestrator.checks.driver_lines import DRIVER_LINES
+from orchestrator.checks.driver_lines import DRIVER_LINES, of_device
 from orchestrator.checks.host_memory import CORRECTED, LOST_DATA
 from orchestrator.checks.pcie import AER_FATAL, AER_NONFATAL
 from orchestrator.hardware.kernel_log import AT, Line
@@ -34,10 +34,6 @@ _FILESYSTEM = _kind(
 )
 
 
-def _of_device(kind: str, start: str, rest: str = "") -> Line:
-    return Line(kind, start, rest, follows_address=True)
-
-
 LINES = (
     # Linux version 6.8.0-45-generic (buildd@…), and journalctl's "-- Boot 5f1c… --" or "-- Reboot --"
     Line("boot", "Linux version ", r"\d{1,2}\.\d{1,3}\.\d", voids=("",)),
@@ -47,9 +43,9 @@ LINES = (
     Line("reset", "fleetmark: reset ", AT, voids=("",)),
     *DRIVER_LINES,
     # pcieport 0000:3a:02.0: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Transaction Layer, (Requester ID)
-    _of_device(AER_FATAL.name, "PCIe Bus Error: severity=Uncorrect", r"(?:ed|able) \(Fatal"),
-    _of_device(AER_NONFATAL.name, "PCIe Bus Error: severity=Uncorrect", r"(?:ed|able) \(Non-Fatal"),
-    _of_device(_AER_CORRECTED, "PCIe Bus Error: severity=Correct"),
+    of_device(AER_FATAL.name, "PCIe Bus Error: severity=Uncorrect", r"(?:ed|able) \(Fatal"),
+    of_device(AER_NONFATAL.name, "PCIe Bus Error: severity=Uncorrect", r"(?:ed|able) \(Non-Fatal"),
+    of_device(_AER_CORRECTED, "PCIe Bus Error: severity=Correct"),
     # nvidia 0000:3b:00.0: AER: can't recover (no error_detected callback)
     Line("aer-victim", "AER: can't recover", follows_address=True, locates=AER_FATAL.name),
     # EDAC MC0: 3 CE memory read error on CPU_SrcID#0_MC#1_Chan#2_DIMM#0 (channel:2 slot:0 …)

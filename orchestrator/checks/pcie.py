@@ -9,8 +9,8 @@ from orchestrator.checks.facts import Check, HostFacts
 from orchestrator.checks.ports import fabric_ports
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.gpu_facts import has_pcie
-from orchestrator.hardware.pci import GENERATIONS
-from orchestrator.hardware.pcie_paths import AMD, NVIDIA, Function, PciePath
+from orchestrator.hardware.pci import AMD, GENERATIONS, NVIDIA
+from orchestrator.hardware.pcie_paths import LinkEnd, PciePath
 from orchestrator.model import Ending
 from tasks.spec import Fault
 
@@ -98,7 +98,7 @@ def _judge(facts: HostFacts) -> Iterator[Fault]:
         yield from facts.placed_at(facts.card_below(address), fault)
 
 
-def _real_links(path: PciePath, facts: HostFacts) -> list[tuple[Function, Function]]:
+def _real_links(path: PciePath, facts: HostFacts) -> list[tuple[LinkEnd, LinkEnd]]:
     """A virtual machine sees only the card's end. The best of its like then stands for the slot."""
     if _is_on_package(path, facts):
         return []
@@ -109,7 +109,7 @@ def _real_links(path: PciePath, facts: HostFacts) -> list[tuple[Function, Functi
     return [(path.card, replace(path.card, max_width=lanes, max_gt_per_s=speed))]
 
 
-def _kind(card: Function) -> object:
+def _kind(card: LinkEnd) -> object:
     return card.vendor, card.device_class, card.max_width, card.max_gt_per_s
 
 
@@ -122,7 +122,7 @@ def _slot_faults(path: PciePath, facts: HostFacts) -> Iterator[Fault]:
             yield NARROW_SLOT.fault(f"{card.address} runs at x{card.width} of x{card.max_width}")
 
 
-def _link_faults(path: PciePath, lower: Function, upper: Function, facts: HostFacts) -> Iterator[Fault]:
+def _link_faults(path: PciePath, lower: LinkEnd, upper: LinkEnd, facts: HostFacts) -> Iterator[Fault]:
     declared = facts.expected if path.is_gpu or lower is not path.card else {}  # `expect` speaks of the GPUs
     lanes = min(filter(None, (lower.max_width, upper.max_width, declared.get("pcie_width"))), default=0)
     if lower.width and lower.max_width and lower.width < lanes:

@@ -75,8 +75,7 @@ def fabric_ports(facts: HostFacts) -> list[Port]:
 
 
 def _beside_gpus(facts: HostFacts) -> set[str]:
-    above_gpus = {f.address for path in facts.paths if path.is_gpu for f in path.functions}
-    return {path.card.address for path in facts.paths if path.functions[0].address in above_gpus}
+    return {path.card.address for path in facts.paths if facts.is_beside_gpu(path)}
 
 
 def _rails(facts: HostFacts) -> list[Port]:

@@ -4,7 +4,6 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from orchestrator.hardware.sensors import Load, State
 from orchestrator.hardware.vendor import NoDriver, Vendor
 from tasks.spec import Device, Kind
 
-_PCI_VENDOR = 0x1002
 # By PCI device number. amdsmi takes its names from libdrm's amdgpu.ids, and with an older one it calls these
 # "AMD Radeon Graphics" or "MI300X-O" (dstackai/dstack 2900, vllm-project/vllm 16263).
 _INSTINCTS = {
@@ -53,6 +51,7 @@ class Amd(Vendor):
     jax_platform = "gpu"
     library = "amdsmi"
     kernel_driver = "amdgpu"
+    pci_vendor = pci.AMD
     has_sensors = True
     visibility_variables = ("HIP_VISIBLE_DEVICES",)
     container_variable = "AMD_VISIBLE_DEVICES"
@@ -64,10 +63,6 @@ class Amd(Vendor):
 
     def discover(self, root: Path) -> list[Found]:
         return _discover()
-
-    def cards_on_bus(self, root: Path) -> list[pci.PciFunction]:
-        # The VGA class is left out: it holds the graphics of many a CPU.
-        return pci.cards_of(_PCI_VENDOR, (pci.DISPLAY_OTHER, pci.ACCELERATOR), root)
 
     def sensors(self, device: Device) -> "Sensors":
         return Sensors(device)
@@ -126,7 +121,7 @@ def _describe(index: int, handle: Any) -> Found:
 
     asic = amdsmi.amdsmi_get_gpu_asic_info(handle)
     hip_number = str(amdsmi.amdsmi_get_gpu_enumeration_info(handle)["hip_id"])
-    link = _ask(amdsmi.amdsmi_get_pcie_info, handle).get("pcie_static", {})
+    link = ask("get_pcie_info", handle).get("pcie_static", {})
     address, uuid = amdsmi.amdsmi_get_gpu_device_bdf(handle), _uuid_of(handle)
     device = Device(
         device_id=uuid or f"gpu-{address}",
@@ -135,15 +130,15 @@ def _describe(index: int, handle: Any) -> Found:
         index=index,
         arch=asic["target_graphics_version"],
         cores=_number(asic["num_compute_units"]),
-        max_clock_mhz=_number(_ask(amdsmi.amdsmi_get_clock_info, handle, amdsmi.AmdSmiClkType.GFX).get("max_clk")),
-        memory_gb_per_s=_number(_ask(amdsmi.amdsmi_get_gpu_vram_info, handle).get("vram_max_bandwidth")) or None,
+        max_clock_mhz=_number(ask("get_clock_info", handle, amdsmi.AmdSmiClkType.GFX).get("max_clk")),
+        memory_gb_per_s=_number(ask("get_gpu_vram_info", handle).get("vram_max_bandwidth")) or None,
         memory_bytes=amdsmi.amdsmi_get_gpu_memory_total(handle, amdsmi.AmdSmiMemoryType.VRAM),
         dtypes=_DTYPES.get(asic["target_graphics_version"], _OTHER_DTYPES),
         pci_address=address,
         pcie_generation=_PCIE_GENERATIONS.get(link.get("max_pcie_speed")),
         pcie_width=_number(link.get("max_pcie_width")),
     )
-    board = {k: v for k, v in _ask(amdsmi.amdsmi_get_gpu_board_info, handle).items() if v not in ("", "N/A")}
+    board = {k: v for k, v in ask("get_gpu_board_info", handle).items() if v not in ("", "N/A")}
     return Found(
         device=device,
         resource="GPU",
@@ -152,8 +147,8 @@ def _describe(index: int, handle: Any) -> Found:
         env={"HIP_VISIBLE_DEVICES": hip_number, "CUDA_VISIBLE_DEVICES": None},
         serial=board.get("product_serial"),
         part_number=board.get("model_number"),
-        driver_version=_ask(amdsmi.amdsmi_get_gpu_driver_info, handle).get("driver_version"),
-        firmware_version=_ask(amdsmi.amdsmi_get_gpu_vbios_info, handle).get("version"),
+        driver_version=ask("get_gpu_driver_info", handle).get("driver_version"),
+        firmware_version=ask("get_gpu_vbios_info", handle).get("version"),
     )
 
 
@@ -165,18 +160,24 @@ def _name_of(market_name: str, pci_device: str | None) -> str:
 def _uuid_of(handle: Any) -> str | None:
     """A card's partitions may all report its UUID, so the later ones get their number too, unless the UUID's second
     byte has it already (ROCm/rocm-systems 3977). Comparing them would not do: a container may see only one."""
-    import amdsmi
-
-    uuid = _ask(amdsmi.amdsmi_get_gpu_device_uuid, handle)
+    uuid = ask("get_gpu_device_uuid", handle)
     if not uuid or _NO_UUID.fullmatch(uuid):
         return None
-    partition = _number(_ask(amdsmi.amdsmi_get_gpu_kfd_info, handle).get("current_partition_id"))
+    partition = _number(ask("get_gpu_kfd_info", handle).get("current_partition_id"))
     return f"{uuid}-p{partition}" if partition and uuid[2:4] != f"{partition:02x}" else uuid
 
 
-def throttle_reasons(violations: dict[str, Any]) -> tuple[str, ...] | None:
+def throttle_reasons(handle: Any) -> tuple[str, ...] | None:
+    violations = ask("get_violation_status", handle)
     reasons = (name for flag, name in _THROTTLE_REASONS.items() if violations.get(flag) is True)
-    return tuple(reasons) if violations else None
+    return tuple(dict.fromkeys(reasons)) if violations else None
+
+
+def power_limits_w(handle: Any) -> tuple[float | None, float | None]:
+    """Its own, and the default."""
+    microwatts = ask("get_power_cap_info", handle)
+    limit, default = (_number(microwatts.get(key)) for key in ("power_cap", "default_power_cap"))
+    return limit / 1e6 if limit else None, default / 1e6 if default else None
 
 
 class Sensors:
@@ -189,17 +190,17 @@ class Sensors:
         import amdsmi
 
         handle = self._handle
-        clock = _ask(amdsmi.amdsmi_get_clock_info, handle, amdsmi.AmdSmiClkType.GFX)
-        power = _ask(amdsmi.amdsmi_get_power_info, handle)
-        link = _ask(amdsmi.amdsmi_get_pcie_info, handle).get("pcie_metric", {})
+        clock = ask("get_clock_info", handle, amdsmi.AmdSmiClkType.GFX)
+        power = ask("get_power_info", handle)
+        link = ask("get_pcie_info", handle).get("pcie_metric", {})
         hotspot = amdsmi.AmdSmiTemperatureType.HOTSPOT, amdsmi.AmdSmiTemperatureMetric.CURRENT
         return Load(
             sm_clock_mhz=_number(clock.get("clk")),
-            throttle_reasons=throttle_reasons(_ask(amdsmi.amdsmi_get_violation_status, handle)),
+            throttle_reasons=throttle_reasons(handle),
             # MI300 and later report the first, earlier cards the second.
             power_w=_number(power.get("current_socket_power")) or _number(power.get("average_socket_power")),
-            temperature_c=_number(_ask(amdsmi.amdsmi_get_temp_metric, handle, *hotspot)),
-            memory_clock_mhz=_number(_ask(amdsmi.amdsmi_get_clock_info, handle, amdsmi.AmdSmiClkType.MEM).get("clk")),
+            temperature_c=_number(ask("get_temp_metric", handle, *hotspot)),
+            memory_clock_mhz=_number(ask("get_clock_info", handle, amdsmi.AmdSmiClkType.MEM).get("clk")),
             pcie_generation=_PCIE_GENERATIONS.get(link.get("pcie_speed")),
             pcie_width=_number(link.get("pcie_width")),
         )
@@ -207,35 +208,32 @@ class Sensors:
     def state(self) -> State:
         import amdsmi
 
-        microwatts = _ask(amdsmi.amdsmi_get_power_cap_info, self._handle)
-        limit, default = (_number(microwatts.get(key)) for key in ("power_cap", "default_power_cap"))
-        errors = _ask(amdsmi.amdsmi_get_gpu_total_ecc_count, self._handle)
-        clock = _ask(amdsmi.amdsmi_get_clock_info, self._handle, amdsmi.AmdSmiClkType.GFX)
+        limit_w, default_w = power_limits_w(self._handle)
+        errors = ask("get_gpu_total_ecc_count", self._handle)
+        clock = ask("get_clock_info", self._handle, amdsmi.AmdSmiClkType.GFX)
         return State(
-            power_limit_w=limit / 1e6 if limit else None,
-            default_power_limit_w=default / 1e6 if default else None,
+            power_limit_w=limit_w,
+            default_power_limit_w=default_w,
             max_sm_clock_mhz=_number(clock.get("max_clk")),
             ecc_corrected=_number(errors.get("correctable_count")),
             ecc_uncorrected=_number(errors.get("uncorrectable_count")),
         )
 
     def process_ids(self) -> list[int] | None:
-        import amdsmi
-
-        processes = _ask(amdsmi.amdsmi_get_gpu_process_list, self._handle)
+        processes = ask("get_gpu_process_list", self._handle)
         if not isinstance(processes, list):
             return None
         # A process that has only opened the driver is listed for every GPU.
         return [process["pid"] for process in processes if process["memory_usage"]["vram_mem"]]
 
 
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """Any query may be unsupported on a given card or driver; its answer is then an empty dict."""
+def ask(query: str, *arguments: object) -> Any:
+    """Any query may be unsupported on a given card, driver or ROCm; its answer is then an empty dict."""
     import amdsmi
 
     try:
-        return query(*arguments)
-    except amdsmi.AmdSmiException:
+        return getattr(amdsmi, f"amdsmi_{query}")(*arguments)
+    except (amdsmi.AmdSmiException, AttributeError):
         return {}
 
 

@@ -1,6 +1,5 @@
 """An AMD GPU's health: its RAS counters from sysfs, and its XGMI links through amdsmi."""
 
-import contextlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -41,16 +40,14 @@ def read_card(index: int, ras: GpuFacts) -> GpuFacts:
     """Adds what only the library knows."""
     import amdsmi
 
-    card, handle = replace(ras, index=index), amdsmi.amdsmi_get_processor_handles()[index]
-    unsupported = contextlib.suppress(amdsmi.AmdSmiException, AttributeError)
-    with unsupported:  # a link that is disabled by design reads X
-        states = amdsmi.amdsmi_get_gpu_xgmi_link_status(handle)["status"]
-        card = replace(card, links=tuple(state == "U" for state in states if state in ("U", "D")))
-    with unsupported:
-        caps = amdsmi.amdsmi_get_power_cap_info(handle)
-        watts = {key: microwatts / 1e6 for key, microwatts in caps.items() if isinstance(microwatts, int)}
-        card = replace(card, power_limit_w=watts.get("power_cap"), default_power_limit_w=watts.get("default_power_cap"))
-    violations = {}
-    with unsupported:
-        violations = amdsmi.amdsmi_get_violation_status(handle)
-    return replace(card, throttle_reasons=amd.throttle_reasons(violations))
+    handle = amdsmi.amdsmi_get_processor_handles()[index]
+    states = amd.ask("get_gpu_xgmi_link_status", handle).get("status", ())
+    limit_w, default_w = amd.power_limits_w(handle)
+    return replace(
+        ras,
+        index=index,
+        links=tuple(state == "U" for state in states if state in ("U", "D")),  # one that is disabled by design reads X
+        power_limit_w=limit_w,
+        default_power_limit_w=default_w,
+        throttle_reasons=amd.throttle_reasons(handle),
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.hardware import sysfs
 from orchestrator.hardware.found import Found, Resource
 from orchestrator.hardware.vendor import Vendor
 from tasks.spec import Device, Kind
@@ -55,7 +56,7 @@ def discover() -> Found:
     cores = usable_cores()
     memory_bytes = int(min([psutil.virtual_memory().total, *(float(v[0]) for v in _cgroup_limits("memory.max"))]))
     clock = psutil.cpu_freq()
-    device = describe(_read(Path("/proc/cpuinfo")), cores, clock and (clock.max or clock.current), memory_bytes)
+    device = describe(sysfs.text(Path("/proc/cpuinfo")), cores, clock and (clock.max or clock.current), memory_bytes)
     env = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} | dict.fromkeys(_THREAD_VARIABLES, str(cores))
     return Found(device=device, resource="CPU", env=env, driver_version=platform.release())
 
@@ -89,7 +90,7 @@ def usable_cores() -> int:
     """The physical cores within this process's affinity, or fewer where a container's quota allows fewer."""
     if hasattr(os, "sched_getaffinity"):
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+        cores = len({sysfs.text(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
     else:
         cores = psutil.cpu_count(logical=False) or 1
     quotas = [math.floor(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
@@ -121,10 +122,6 @@ def _operations_per_cycle(arch: str, name: str, flags: set[str]) -> dict[str, in
 
 def _cgroup_limits(name: str) -> list[list[str]]:
     """The limits of that name on this process's control group (version 2) and on the groups above it."""
-    own = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2].strip())
-    values = (_read(Path("/sys/fs/cgroup") / group / name).split() for group in (own, *own.parents))
+    own = Path(sysfs.text(Path("/proc/self/cgroup")).rpartition("0::/")[2])
+    values = (sysfs.text(Path("/sys/fs/cgroup") / group / name).split() for group in (own, *own.parents))
     return [value for value in values if value and value[0] != "max"]
-
-
-def _read(path: Path) -> str:
-    return path.read_text() if os.path.exists(path) else ""

@@ -1,6 +1,5 @@
 """What a healthy device of each model is known to reach."""
 
-import csv
 import functools
 import itertools
 import math
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from orchestrator.decoding import read_table
 from orchestrator.hardware import peaks
 
 SUSTAINED_OVER_BURST = 0.8  # where no source gives the sustained share; an H100 keeps 0.84
@@ -51,12 +51,13 @@ def table() -> dict[tuple[str, str], Reference]:
     """By model and by dtype or `memory`. A model's own figure goes before that of its architecture and power class."""
     models = {model.accelerator: model for model in peaks.table()}
     references = {}
-    for row, model in itertools.product(_read("expectations_derived.csv"), models.values()):
+    derived = read_table(Path(__file__).with_name("expectations_derived.csv"))
+    for row, model in itertools.product(derived, models.values()):
         if model.arch in row["architectures"].split("|") and model.power == row["power"]:
             shares = {work: share for works, share in row.items() for work in works.split("|") if share}
             for work in (work for work in (*model.tflops, "memory") if work in shares):
                 references[model.accelerator, work] = _reference(work, float(shares[work]), "derived", row["follows"])
-    for row in _read("expectations.csv"):
+    for row in read_table(Path(__file__).with_name("expectations.csv")):
         for name, work in itertools.product(row["accelerators"].split("|"), row["work"].split("|")):
             share, basis = float(row["burst_share"]), row["basis"]
             if basis == "best-shape":
@@ -68,11 +69,6 @@ def table() -> dict[tuple[str, str], Reference]:
 def _reference(work: str, burst: float, basis: Any, source: str, sustained: str = "") -> Reference:
     assumed = burst if work == "memory" else SUSTAINED_OVER_BURST * burst
     return Reference(round(burst, 3), round(float(sustained or assumed), 3), basis, source)
-
-
-def _read(name: str) -> list[dict[str, str]]:
-    with Path(__file__).with_name(name).open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def nvlink_gb_per_s(model: str) -> float | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import pynvml
 
-from orchestrator.hardware import nvidia_health
+from orchestrator.hardware import amd, nvidia_health
 from orchestrator.hardware.gpu_facts import GpuFacts
 from tasks.spec import Device, Route
 
@@ -32,10 +32,8 @@ def _nvlink(gpus: Sequence[Device]) -> Routes:
     if switched := max(far["switch"] for far in ends.values()):
         return {(a.index, b.index): Route("nvlink", "nvswitch", switched * link_gb_per_s, True) for a, b in pairs}
     counts = {(a.index, b.index): max(ends[a.index][b.pci_address], ends[b.index][a.pci_address]) for a, b in pairs}
-    if all(counts.values()) and capability >= (
-        8,
-        0,
-    ):  # a board without a switch joins all pairs alike; only V100's does not
+    # A board without a switch joins all pairs alike; only V100's does not.
+    if all(counts.values()) and capability >= (8, 0):
         counts = dict.fromkeys(counts, max(counts.values()))
     return {pair: Route("nvlink", f"nvlink-x{n}", n * link_gb_per_s) for pair, n in counts.items() if n}
 
@@ -64,7 +62,8 @@ def _xgmi(gpus: Sequence[Device]) -> Routes:
 
     handles, found = amdsmi.amdsmi_get_processor_handles(), Routes()
     for a, b in itertools.permutations((gpu.index for gpu in gpus), 2):
-        with contextlib.suppress(amdsmi.AmdSmiException, AttributeError):  # it answers only for a direct XGMI link
-            rate = amdsmi.amdsmi_get_minmax_bandwidth_between_processors(handles[a], handles[b])["max_bandwidth"] / 1000
-            found |= {(a, b): Route("xgmi", f"xgmi-{rate:g}", rate)} if rate else {}
+        # It answers only for a direct XGMI link.
+        link = amd.ask("get_minmax_bandwidth_between_processors", handles[a], handles[b])
+        if rate := link.get("max_bandwidth", 0) / 1000:
+            found[a, b] = Route("xgmi", f"xgmi-{rate:g}", rate)
     return found

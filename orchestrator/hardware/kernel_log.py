@@ -15,17 +15,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from orchestrator.decoding import as_printed, decode, decode_blocks
-from orchestrator.hardware.pci import OnBus
+from orchestrator.decoding import decode, printed_pieces
+from orchestrator.hardware.pci import ADDRESS, Function
 
-ADDRESS = r"[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?"
 AT = rf"[0-9a-fA-F]{{0,4}}?(?P<address>{ADDRESS})"  # in a Line; some print a domain of eight digits
 _BLOCK_BYTES = 2**20
 _LINE_CHARS = 300  # kept on each side of a match
 _TIMES_KEPT = 16
 _MOST_PARTS = 4096  # beyond which events are counted without their part, so that memory stays bounded
 _ADDRESS = re.compile(ADDRESS)
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[mK]")
 _STAMP = re.compile(r"^\d+,\d+,\d+,[^;]*;|^.*(?:\d\] |kernel: |\d\d:\d\d\S* )")
 _UPTIME = re.compile(r"^\d{1,4},\d{1,20},(?P<us>\d{1,20})[,;]|\[ *(?P<s>\d{1,12}\.\d{1,9})\]")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d")
@@ -90,7 +88,9 @@ class KernelLog:
     is_live: bool = False  # the running kernel's
     is_saved: bool = False  # a file that the user has named
     complaint: str = ""  # of the program that could not write it
-    on_bus: Mapping[str, OnBus] = field(default_factory=dict)  # what the running host has now at the events' addresses
+    # What the running host has now at the events' addresses, and those of them whose link's width can be read.
+    on_bus: Mapping[str, Function] = field(default_factory=dict)
+    with_link: Collection[str] = ()
 
 
 @dataclass
@@ -152,7 +152,7 @@ def parse(
 ) -> KernelLog:
     """`booted_at` is given for the running kernel's log. No driver's recovery ends the events named as `lasting`."""
     tallies, starts = _Tallies(lasting), {line.start for line in lines}
-    for text in _whole_lines(blocks):
+    for text in printed_pieces(blocks):
         # Searching a block for plain text is many times as fast as trying each pattern on each line.
         present = {start for start in starts if start in text}
         matches = [(m.start(), line, m) for line in lines if line.start in present for m in line.pattern.finditer(text)]
@@ -172,23 +172,6 @@ def parse(
         for (kind, part, code, detail), tally in tallies.by_key.items()
     )
     return KernelLog(tuple(events), tallies.outdated, tuple(tallies.restarted), is_live=booted_at is not None)
-
-
-def _whole_lines(blocks: Iterable[bytes]) -> Iterator[str]:
-    pending = ""
-    for text in decode_blocks(blocks):
-        pending += text
-        if len(pending) >= _BLOCK_BYTES:
-            end = max(pending.rfind("\n"), pending.rfind("\r")) + 1 or len(pending)
-            yield _as_logged(pending[:end])
-            pending = pending[end:]
-    yield _as_logged(pending)
-
-
-def _as_logged(text: str) -> str:
-    """dmesg and grep put colours inside a message. A byte that is no UTF-8 may be another encoding's no-break space."""
-    text = as_printed(text.replace("\ufffd", " ")).replace("\r", "\n")
-    return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 class _Tallies:

@@ -1,10 +1,9 @@
-"""What a tree of sys/ and proc/ says of the machine itself: its name, its boot and its NVMe drives."""
+"""What a tree of sys/ and proc/ says of the machine itself: its name, its boot, and whether it is virtual."""
 
 import os
 import re
 import socket
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.decoding import decode
@@ -22,7 +21,6 @@ class Machine:
     is_virtual: bool = False
     uptime_s: float | None = None
     has_kmsg: bool = False  # whether or not it can be read
-    nvme_states: Mapping[str, str] = field(default_factory=dict)  # by controller: live, resetting, dead and so on
 
 
 def read_machine(root: Path) -> Machine:
@@ -39,7 +37,6 @@ def read_machine(root: Path) -> Machine:
         is_virtual=" hypervisor" in _first_cpu(root) or bool(_HYPERVISORS.search(maker)),
         uptime_s=sysfs.number(root / "proc/uptime"),
         has_kmsg=os.path.lexists(root / "dev/kmsg"),
-        nvme_states={drive.name: sysfs.text(drive / "state") for drive in sorted(root.glob("sys/class/nvme/*"))},
     )
 
 

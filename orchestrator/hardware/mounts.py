@@ -72,7 +72,7 @@ def _mounted(root: Path) -> list[Mount]:
 def _from_mountinfo(file: Path) -> list[Mount]:
     """It tells a mount's flags from its filesystem's, which alone turn read-only after an error. A service or a
     container may be given a read-only view of a disk that is well."""
-    lines = (re.match(r"(?:\S+ ){4}(\S+) (\S+) .*?- (\S+) (\S*) (\S+)", line) for line in _lines(file))
+    lines = re.findall(r"^(?:\S+ ){4}(\S+) (\S+) .*?- (\S+) (\S*) (\S+)", sysfs.text(file), re.MULTILINE)
     return [
         Mount(
             path=_unescaped(path),
@@ -81,7 +81,7 @@ def _from_mountinfo(file: Path) -> list[Mount]:
             is_read_only=_says_read_only(options),
             is_meant_writable=not _says_read_only(flags),
         )
-        for path, flags, kind, source, options in (line.groups() for line in lines if line)
+        for path, flags, kind, source, options in lines
     ]
 
 
@@ -93,12 +93,8 @@ def _from_mounts(file: Path) -> list[Mount]:
 
 
 def _table(file: Path) -> list[list[str]]:
-    lines = (line.split()[:4] for line in _lines(file))
+    lines = (line.split()[:4] for line in sysfs.text(file).splitlines())
     return [[*map(_unescaped, fields)] for fields in lines if len(fields) == 4 and not fields[0].startswith("#")]
-
-
-def _lines(file: Path) -> list[str]:
-    return sysfs.text(file).splitlines()
 
 
 def _says_read_only(options: str) -> bool:

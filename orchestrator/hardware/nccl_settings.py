@@ -1,8 +1,9 @@
 """A site's settings for NCCL, from where NCCL itself takes them."""
 
-import contextlib
 import os
 from pathlib import Path
+
+from orchestrator.hardware import sysfs
 
 SYSTEM_FILE = Path("/etc/nccl.conf")
 
@@ -12,10 +13,9 @@ def setting(name: str) -> str | None:
     if name in os.environ:
         return os.environ[name]
     for file in (Path(os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")), SYSTEM_FILE):
-        with contextlib.suppress(OSError):
-            for key, _, value in (line.partition("=") for line in file.read_text(errors="replace").splitlines()):
-                if key == name:
-                    return value.strip()
+        for key, _, value in (line.partition("=") for line in sysfs.text(file).splitlines()):
+            if key == name:
+                return value.strip()
     return None
 
 

@@ -13,12 +13,11 @@ import pynvml
 from orchestrator.hardware import pci, torch_build
 from orchestrator.hardware.found import Found, Problem, Resource, unidentified
 from orchestrator.hardware.gpu_facts import asks_for_reset, has_pcie
-from orchestrator.hardware.nvidia_health import CLOCK_REASONS, TEMPERATURE, throttle_reasons
+from orchestrator.hardware.nvidia_health import CLOCK_REASONS, TEMPERATURE, ask_any, throttle_reasons
 from orchestrator.hardware.sensors import Load, State
 from orchestrator.hardware.vendor import NoDriver, Vendor
 from tasks.spec import Device, Kind
 
-_PCI_VENDOR = 0x10DE
 _RECOVERY_ACTION, _PROHIBITED, _VGPU = 230, 2, 2  # NVML's numbers for a field, a compute mode and a virtualization mode
 _CONTEXT_BYTES = 64 * 2**20  # any process on a card holds more
 _NO_PERMISSION, _NO_LIBRARY = 4, 12  # NVML's errors
@@ -39,6 +38,7 @@ class Nvidia(Vendor):
     jax_platform = "gpu"
     library = "NVML"
     kernel_driver = "nvidia"
+    pci_vendor = pci.NVIDIA
     has_sensors = True
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     container_variable = "NVIDIA_VISIBLE_DEVICES"
@@ -54,9 +54,6 @@ class Nvidia(Vendor):
 
     def discover(self, root: Path) -> list[Found]:
         return _discover(self._asks_cuda)
-
-    def cards_on_bus(self, root: Path) -> list[pci.PciFunction]:
-        return pci.cards_of(_PCI_VENDOR, (pci.VGA, pci.THREE_D), root)
 
     def sensors(self, device: Device) -> "Sensors":
         return Sensors(device)
@@ -233,9 +230,9 @@ class Sensors:
         clock_mhz = _ask(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_SM)
         return Load(
             sm_clock_mhz=clock_mhz,
-            throttle_reasons=throttle_reasons(_ask_any(CLOCK_REASONS, card)),
+            throttle_reasons=throttle_reasons(_ask(ask_any, CLOCK_REASONS, card)),
             power_w=_watts(_ask(pynvml.nvmlDeviceGetPowerUsage, card)),
-            temperature_c=_ask_any(TEMPERATURE, card, pynvml.NVML_TEMPERATURE_GPU),
+            temperature_c=_ask(ask_any, TEMPERATURE, card, pynvml.NVML_TEMPERATURE_GPU),
             memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, card, pynvml.NVML_CLOCK_MEM),
             pcie_generation=_ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, card),
             pcie_width=_ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, card),
@@ -270,12 +267,6 @@ def _ask(query: Callable[..., Any], *arguments: object) -> Any:
         return query(*arguments)
     except pynvml.NVMLError:
         return None
-
-
-def _ask_any(queries: tuple[str, ...], *arguments: object) -> Any:
-    calls = (getattr(pynvml, f"nvmlDevice{query}", None) for query in queries)
-    answers = (_ask(call, *arguments) for call in calls if call)
-    return next((answer for answer in answers if answer is not None), None)
 
 
 def _uuid_of(device: Device) -> str:

@@ -137,8 +137,8 @@ def _read(index: int, card: Any) -> GpuFacts:
         failed_link_recoveries=sum(filter(None, failed_recoveries)) or None,
         fabric=_fabric(card),
         is_mig=bool(is_mig),
-        temperature_c=_ask_any(TEMPERATURE, card, _CORES),
-        throttle_reasons=throttle_reasons(_ask_any(CLOCK_REASONS, card)),
+        temperature_c=ask_any(TEMPERATURE, card, _CORES),
+        throttle_reasons=throttle_reasons(ask_any(CLOCK_REASONS, card)),
         power_limit_w=milliwatts and milliwatts / 1000,
         default_power_limit_w=default_milliwatts and default_milliwatts / 1000,
         pcie_generation=ask("GetMaxPcieLinkGeneration", card),
@@ -201,7 +201,7 @@ def ask(query: str, *arguments: object) -> Any:
         return None
 
 
-def _ask_any(queries: Sequence[str], *arguments: object) -> Any:
+def ask_any(queries: Sequence[str], *arguments: object) -> Any:
     answers = (ask(query, *arguments) for query in queries)
     return next((answer for answer in answers if answer is not None), None)
 

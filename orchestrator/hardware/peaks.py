@@ -1,12 +1,12 @@
 """Resolves a reported device name to its model and dense peak rates, from peaks.csv."""
 
-import csv
 import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from orchestrator.decoding import read_table
 from orchestrator.hardware.estimates import estimated_tflops
 from tasks.spec import Device
 
@@ -43,8 +43,7 @@ class Peak:
 
 @functools.cache
 def table() -> tuple[Model, ...]:
-    with Path(__file__).with_name("peaks.csv").open(encoding="utf-8", newline="") as file:
-        return tuple(_per_device(row) for row in csv.DictReader(file))
+    return tuple(map(_per_device, read_table(Path(__file__).with_name("peaks.csv"))))
 
 
 def _per_device(row: Mapping[str, str]) -> Model:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.hardware import sysfs
-from orchestrator.hardware.kernel_log import ADDRESS
+from orchestrator.hardware.pci import ADDRESS
 
 # Each costs a command to the adapter's firmware, so only these are read.
 _COUNTERS = (

@@ -39,7 +39,7 @@ def count_fenced_off(devices: Sequence[Found], root: Path = pci.PCI_DEVICES, dev
     count = 0
     for vendor in (vendor for vendor in VENDORS.values() if vendor.device_files):
         own = [found for found in devices if found.device.kind == vendor.kind]
-        on_bus, given = _like_those_found(vendor.cards_on_bus(root), own), _cards_given(vendor, dev)
+        on_bus, given = _like_those_found(_cards_on_bus(vendor, root), own), _cards_given(vendor, dev)
         if own and not on_bus and given < math.inf:
             return UNCOUNTED
         stand_ins = [found for found in devices if found.resource == vendor.resource and not found.is_identified]
@@ -47,9 +47,13 @@ def count_fenced_off(devices: Sequence[Found], root: Path = pci.PCI_DEVICES, dev
     return count
 
 
+def _cards_on_bus(vendor: Vendor, root: Path) -> list[pci.Function]:
+    return pci.gpus_of(vendor.pci_vendor, root) if vendor.pci_vendor else []
+
+
 def _ask_vendor(vendor: Vendor, root: Path) -> list[Found]:
     """A card that the bus shows and the driver does not must not go unnoticed, nor its host pass as a CPU host."""
-    on_bus = vendor.cards_on_bus(root)
+    on_bus = _cards_on_bus(vendor, root)
     try:
         found = vendor.discover(root)
     except NoDriver as error:
@@ -63,7 +67,7 @@ def _ask_vendor(vendor: Vendor, root: Path) -> list[Found]:
     return found + [unidentified(f"gpu-{i}", "GPU", problem, i, ray_id=str(i)) for i, problem in numbered]
 
 
-def _without_library(vendor: Vendor, card: pci.PciFunction, error: NoDriver) -> Problem:
+def _without_library(vendor: Vendor, card: pci.Function, error: NoDriver) -> Problem:
     """A container may lack the device files too, or have a library of another version than the host's."""
     trouble = f"{vendor.library} does not work ({error})"
     if card.driver == vendor.kernel_driver and (error.is_ours or _is_container()):
@@ -95,7 +99,7 @@ def _told_apart(devices: list[Found]) -> list[Found]:
     return apart
 
 
-def _like_those_found(on_bus: list[pci.PciFunction], found: Sequence[Found]) -> list[pci.PciFunction]:
+def _like_those_found(on_bus: list[pci.Function], found: Sequence[Found]) -> list[pci.Function]:
     """Beside the cards that compute there may be one for a display, which the driver need not know."""
     models = {card.device for card in on_bus if any(f.device.pci_address == card.address for f in found)}
     return [card for card in on_bus if card.device_class != pci.VGA or card.device in models or not found]

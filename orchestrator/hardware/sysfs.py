@@ -1,4 +1,4 @@
-"""Small files of sysfs and procfs, any of which may be absent, refuse to be read, or hold words for a number."""
+"""Small files of /sys, /proc and /etc, which may be absent, refuse to be read, or hold words for a number."""
 
 import re
 from pathlib import Path

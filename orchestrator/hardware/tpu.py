@@ -10,7 +10,7 @@ from orchestrator.hardware.vendor import Vendor
 from tasks.spec import GIB, Device, Kind
 
 _GOOGLE = 0x1AE0
-_V2_SUBSYSTEM = 0x004E  # v2 and v3 share a device number
+_V2 = (0x27, 0x004E)  # it has the device number of v3, and a subsystem of its own
 # The values are JAX's `device_kind`.
 _KINDS = {0x27: "TPU v3", 0x5E: "TPU v4", 0x62: "TPU v5", 0x63: "TPU v5 lite", 0x6F: "TPU v6 lite", 0x76: "TPU7x"}
 _CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
@@ -26,7 +26,29 @@ class Tpu(Vendor):
     visibility_variables = ("TPU_VISIBLE_CHIPS",)
 
     def discover(self, root: Path) -> list[Found]:
-        return discover(root)
+        # A two-device chip may show as two functions of one address.
+        chips = {f.address.rpartition(".")[0]: f for f in pci.functions_of(_GOOGLE, root) if f.device in _KINDS}
+        found = []
+        for number, (address, function) in enumerate(chips.items()):
+            name = "TPU v2" if (function.device, function.subsystem) == _V2 else _KINDS[function.device]
+            (model,) = peaks.models_named(name)
+            for part in range(model.devices_per_chip):
+                index = number * model.devices_per_chip + part
+                device = Device(
+                    device_id=f"tpu-{address}-{part}",
+                    kind="tpu",
+                    name=name,
+                    index=index,
+                    arch=model.arch,
+                    cores=model.cores,
+                    memory_bytes=int(model.memory_gib * GIB),
+                    dtypes=tuple(model.tflops),
+                    pci_address=function.address,
+                    process_index=part,
+                )
+                env = visibility([str(number)], model.arch)
+                found.append(Found(device=device, resource="TPU", ray_ids=(str(number),), env=env, locks=address))
+        return found
 
     def visibility(self, devices: Sequence[Found]) -> Mapping[str, str | None]:
         chips = dict.fromkeys(found.env["TPU_VISIBLE_CHIPS"] or "" for found in devices)
@@ -37,32 +59,6 @@ class Tpu(Vendor):
         if peaks.resolve(seen.device_kind).accelerator == device.model and cores == device.cores:
             return None
         return f"JAX sees a {seen.device_kind} of {cores} cores, so the peak of {device.model} is not its own"
-
-
-def discover(root: Path = pci.PCI_DEVICES) -> list[Found]:
-    # A two-device chip may show as two functions of one address.
-    chips = {f.address.rpartition(".")[0]: f for f in pci.functions_of(_GOOGLE, root) if f.device in _KINDS}
-    found = []
-    for number, (address, function) in enumerate(chips.items()):
-        name = "TPU v2" if (function.device, function.subsystem) == (0x27, _V2_SUBSYSTEM) else _KINDS[function.device]
-        (model,) = peaks.models_named(name)
-        for part in range(model.devices_per_chip):
-            index = number * model.devices_per_chip + part
-            device = Device(
-                device_id=f"tpu-{address}-{part}",
-                kind="tpu",
-                name=name,
-                index=index,
-                arch=model.arch,
-                cores=model.cores,
-                memory_bytes=int(model.memory_gib * GIB),
-                dtypes=tuple(model.tflops),
-                pci_address=function.address,
-                process_index=part,
-            )
-            env = visibility([str(number)], model.arch)
-            found.append(Found(device=device, resource="TPU", ray_ids=(str(number),), env=env, locks=address))
-    return found
 
 
 def visibility(chips: list[str], arch: str = "") -> dict[str, str | None]:

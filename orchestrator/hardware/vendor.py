@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from orchestrator.hardware.found import Found, Problem, Resource
-from orchestrator.hardware.pci import PciFunction
 from orchestrator.hardware.sensors import Sensors
 from tasks.spec import Device, Kind
 
@@ -24,6 +23,7 @@ class Vendor(Protocol):
     jax_platform: str
     library: str = ""  # that finds the devices, as a message names it
     kernel_driver: str = ""  # to which a working card is bound
+    pci_vendor: int | None = None  # whose GPUs on the bus `discover` should find
     has_sensors: bool = False
     visibility_variables: tuple[str, ...] = ()  # with which a user hides devices
     container_variable: str = ""  # in which a container's runtime names the devices that it was given
@@ -32,10 +32,6 @@ class Vendor(Protocol):
 
     def discover(self, root: Path) -> list[Found]:
         """`root` is the PCI bus's folder. Raises NoDriver."""
-
-    def cards_on_bus(self, root: Path) -> list[PciFunction]:
-        """The cards that `discover` should find, where it does not go by the bus itself."""
-        return []
 
     def sensors(self, device: Device) -> Sensors | None:
         return None

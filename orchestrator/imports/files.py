@@ -41,7 +41,7 @@ class Source:
         return sorted({str(result.host) for _, result in self.results})
 
 
-def read(path: str | Path, host: str | None, time: datetime | None) -> Iterator[Source | topologies.Read]:
+def read(path: str | Path, host: str | None, time: datetime | None) -> Iterator[Source | topologies.TopologyFile]:
     name = os.fsencode(path).decode(errors="replace")
     try:
         with Path(path).open("rb") as file:

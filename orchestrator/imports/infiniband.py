@@ -6,10 +6,11 @@ Each shows every cable from both of its ends, which is how a scan that was cut s
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from orchestrator.imports.result import Unreadable, cut_short
+from orchestrator.imports.text import numbered
 from orchestrator.topology.scan import Adapter, Scan, Speed, Trunk, described
 
 # What one lane carries. iblinkinfo prints what it signals, which for the newer ones is a little more.
@@ -45,10 +46,9 @@ class _End(NamedTuple):
 
 Nodes = dict[str, _Node]
 Ends = dict[tuple[str, int], _End]
-Lines = Iterator[tuple[int, str]]
 
 
-class Read(NamedTuple):
+class Scanned(NamedTuple):
     scan: Scan
     lacks: str  # what shows that it is only a part of the fabric; empty if it is whole
 
@@ -67,11 +67,11 @@ def _add(ends: Ends, near: tuple[str, int], end: _End) -> None:
         raise Unreadable(end.line, f"it contradicts line {other}, which gives this port another peer: scan again")
 
 
-def ibnetdiscover(lines: Lines) -> Read:
+def ibnetdiscover(text: str) -> Scanned:
     nodes: Nodes = {}
     ends: Ends = {}
     node = ""
-    for number, line in lines:
+    for number, line in numbered(text):
         if line[0] == "[":
             if not (node and (port := _PORT.match(line))):
                 raise cut_short(number, "this port is not whole")
@@ -81,13 +81,13 @@ def ibnetdiscover(lines: Lines) -> Read:
             nodes[node := heading[2]] = _Node(heading[1] == "Switch", heading[3] or "")
     if lone := _first_lone(ends):
         raise cut_short(lone, "the other end of this cable is not in the file")
-    return Read(_scan(nodes, ends), "")
+    return Scanned(_scan(nodes, ends), "")
 
 
-def ibnetdiscover_ports(lines: Lines) -> Read:
+def ibnetdiscover_ports(text: str) -> Scanned:
     nodes: Nodes = {}
     ends: Ends = {}
-    for number, line in lines:
+    for number, line in numbered(text):
         if port := _ONE_LINE.match(line):
             kind, near, guid, lanes, rate, far, peer, description, alone = port.groups()
             nodes[guid] = _Node(kind == "SW", description or alone or "")
@@ -98,13 +98,13 @@ def ibnetdiscover_ports(lines: Lines) -> Read:
     return _perhaps_partial(nodes, ends)
 
 
-def iblinkinfo(lines: Lines) -> Read:
+def iblinkinfo(text: str) -> Scanned:
     """It names a peer by its LID and its description. Without a subnet manager all LIDs are 0, so an adapter is found
     by the switch's port that its own line names."""
     nodes: Nodes = {}
     switches: dict[tuple[str, str], str] = {}  # by LID and description
     links, switch, description = [], "", ""
-    for number, line in lines:
+    for number, line in numbered(text):
         if heading := _HEADING.match(line):
             switch, description = heading[1] or "", heading[2] or heading[3] or ""
         elif link := _LINK.match(line):
@@ -123,10 +123,10 @@ def iblinkinfo(lines: Lines) -> Read:
     return _perhaps_partial(nodes, ends)
 
 
-def _perhaps_partial(nodes: Nodes, ends: Ends) -> Read:
+def _perhaps_partial(nodes: Nodes, ends: Ends) -> Scanned:
     """These two tools can also be asked for a few switches only."""
     lone = _first_lone(ends)
-    return Read(_scan(nodes, ends), f"the other end of the cable in line {lone} is not in it" if lone else "")
+    return Scanned(_scan(nodes, ends), f"the other end of the cable in line {lone} is not in it" if lone else "")
 
 
 def _first_lone(ends: Ends) -> int | None:

@@ -11,12 +11,11 @@ from orchestrator.imports import dcgm
 from orchestrator.imports.cards import IDENTITY, KnownCards, card_of
 from orchestrator.imports.files import Source, check_name
 from orchestrator.imports.result import Gpu
-from orchestrator.model import UNCOUNTED, UNKNOWN_MODEL
-from orchestrator.store.schema import SCHEMA_VERSION
+from orchestrator.model import UNKNOWN_MODEL
 
 
 def rows_of(source: Source, accelerator: str | None, known: KnownCards) -> Iterator[dict[str, Any]]:
-    """They lack the run and the time."""
+    """They lack the columns of their run."""
     cards = {host: known.of(host, source.time) for host in source.hosts}
     stated = {r.host: _model(accelerator or r.gpu.name) for _, r in source.results if r.gpu and r.gpu.name}
     # Rates of an unknown model are comparable within their file, and with nothing else.
@@ -54,8 +53,6 @@ def rows_of(source: Source, accelerator: str | None, known: KnownCards) -> Itera
             **(vars(result.judging) if result.judging else {}),
             **result.columns,
         }
-        # A file shows the devices that its tool was given, so it never shows that a host has no others.
-        row |= {"withheld_devices": UNCOUNTED, "attempt": 1, "schema_version": SCHEMA_VERSION, "family_version": 1}
         row["details"] = json.dumps(json.loads(row.get("details", "{}")) | origin)
         if result.peer_gpu:
             row |= {"peer_host": host, "peer_device_id": device(family, host, result.peer_gpu)["device_id"]}

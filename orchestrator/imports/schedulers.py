@@ -3,17 +3,16 @@
 import graphlib
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
 from orchestrator.imports.result import Unreadable, cut_short
+from orchestrator.imports.text import numbered
 from orchestrator.plan.host_lists import MAX_HOSTS_IN_ALL, expand
 from orchestrator.topology.labels import place_in
 from orchestrator.topology.layers import SWITCH, Layer
 
-Lines = Iterator[tuple[int, str]]
 _SETTING = re.compile(r'(\w+)\s*=\s*"?([^\s"]*)')
 _NO_NODES = ("", "(null)")
 
@@ -67,10 +66,10 @@ def _contradiction(line: int, what: str) -> Unreadable:
     return Unreadable(line, f"it contradicts itself, since {what}: correct it")
 
 
-def slurm_conf(lines: Lines) -> Layer:
+def slurm_conf(text: str) -> Layer:
     """`topology.conf`, or what `scontrol show topology` prints."""
     slurm, pending = _Slurm(), ""
-    for number, line in lines:
+    for number, line in numbered(text):
         pending += line.partition("#")[0].strip()
         if pending.endswith("\\"):
             pending = pending[:-1]
@@ -103,10 +102,10 @@ def slurm_yaml(text: str) -> Layer:
     return slurm.layer()
 
 
-def kubernetes_table(lines: Lines) -> Layer:
+def kubernetes_table(text: str) -> Layer:
     """`kubectl get nodes --show-labels`."""
     layer = Layer("kubernetes")
-    for _, line in lines:
+    for _, line in numbered(text):
         host, labels = line.split()[0], line.split()[-1]
         layer.add_host(host, *place_in(dict(label.partition("=")[::2] for label in labels.split(","))))
     return _as_tree(layer)

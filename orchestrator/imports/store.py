@@ -1,10 +1,7 @@
 """Stores files as runs: what is new in them, in the order of their times."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -13,30 +10,16 @@ from orchestrator.imports import files, topologies
 from orchestrator.imports.cards import KnownCards
 from orchestrator.imports.files import Source
 from orchestrator.imports.rows import rows_of
+from orchestrator.imports.runs import Imported, run_columns, run_id_of
 from orchestrator.imports.text import parse_time
-from orchestrator.model import CABLING, UNKNOWN_MODEL
+from orchestrator.model import UNKNOWN_MODEL
 from orchestrator.store.dataset import Dataset
-from orchestrator.store.listing import IMPORT_TAG
 from orchestrator.store.parquet import append
 from orchestrator.store.runs import CLOCKS_DIFFER_BY, Catalog, Run
 from orchestrator.store.schema import Row, parse_pairs
 
 ONE_RUN_WITHIN = timedelta(hours=12)
 _STEP, _JUST_BEFORE = timedelta(milliseconds=1), timedelta(minutes=1)
-
-
-@dataclass(frozen=True)
-class Imported:
-    """What became of one file, or of one round of its tests."""
-
-    file: str
-    families: list[str]
-    hosts: list[str]
-    run_id: str  # that holds its rows; empty for a topology that is no scan
-    rows: int  # that were added
-    statuses: dict[str, int]  # of those rows
-    measured_at: datetime | None  # None if it added nothing
-    notes: list[str]
 
 
 def import_files(
@@ -55,15 +38,9 @@ def import_files(
     sources = sorted((one for one in read if isinstance(one, Source)), key=lambda source: source.time)
     if sources and sources[-1].time > datetime.now(UTC) + CLOCKS_DIFFER_BY:
         raise UsageError(f"{sources[-1].path} is dated {sources[-1].time:%F}, in the future: give the true --time")
-    imported = [_import_topology(dataset, one, given) for one in read if isinstance(one, topologies.Read)]
+    of_topologies = [one for one in read if isinstance(one, topologies.TopologyFile)]
+    imported = [topologies.store(dataset, one, given or datetime.now(UTC)) for one in of_topologies]
     return imported + (_import_results(dataset, sources, accelerator) if sources else [])
-
-
-def _import_topology(dataset: Dataset, read: topologies.Read, time: datetime | None) -> Imported:
-    at = time or datetime.now(UTC)
-    run_id, statuses, notes = topologies.store(dataset, read, at)
-    families = [CABLING if run_id else topologies.FAMILY]
-    return Imported(read.path, families, read.hosts, run_id, sum(statuses.values()), statuses, at, notes)
 
 
 def _import_results(dataset: Dataset, sources: Sequence[Source], accelerator: str | None) -> list[Imported]:
@@ -74,13 +51,12 @@ def _import_results(dataset: Dataset, sources: Sequence[Source], accelerator: st
 
     imported, rows = [], list[Row]()
     for together in _runs(_dated(list(_in_rounds(sources)), catalog, latest)):
-        digest = hashlib.sha256("".join(source.digest for source, _ in together).encode()).hexdigest()
-        run_id = f"{together[0][1]:%Y%m%d-%H%M%S}-{digest[:6]}"
+        run_id = run_id_of(together[0][1], "".join(source.digest for source, _ in together).encode())
         for source, at in together:
             # By host, since each has a file of its own, and an import that was killed may have written some.
             new = {name for name in source.hosts if (source.digest, name) not in stored}
             stored |= {(source.digest, name): run_id for name in new}
-            shared = {"run_id": run_id, "measured_at": at, "tags": json.dumps(dict([IMPORT_TAG]))}
+            shared = run_columns(run_id, at)
             added = [row | shared for row in rows_of(source, accelerator, known) if row["host"] in new] if new else []
             rows += added
             imported.append(

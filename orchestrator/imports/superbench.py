@@ -5,7 +5,6 @@ the tables of docs/user-tutorial/benchmarks in microsoft/superbenchmark. `scale`
 says again what another key says: of NCCL's, the time counts for messages under 1 MB, and otherwise the bus bandwidth.
 """
 
-import csv
 import functools
 import re
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from orchestrator.decoding import read_table
 from orchestrator.imports.result import Gpu, Result, check_count, per_second
 from orchestrator.imports.text import Line, json_objects, shaped
 from tasks.spec import Judging
@@ -25,6 +25,7 @@ SIGN = re.compile(r'"[\w.:-]{1,100}/[^"\n]{1,500}"\s?:\s?"?[-\dN]')
 
 _NODE, _METRICS = TypeAdapter[str | int | None](str | int | None), TypeAdapter(dict[str, float | None])
 _LONGEST_KEY = 1000
+_RULES = read_table(Path(__file__).with_name("superbench.csv"))
 
 
 def parse(lines: Sequence[Line]) -> Iterator[Result]:
@@ -77,10 +78,4 @@ def _result(key: str, value: float | None) -> Result | None:
 
 @functools.lru_cache(maxsize=2**14)
 def _rule(metric: str) -> dict[str, Any] | None:
-    return next((rule for rule in _rules() if re.search(rule["pattern"], metric, re.IGNORECASE)), None)
-
-
-@functools.cache
-def _rules() -> list[dict[str, Any]]:
-    with Path(__file__).with_name("superbench.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+    return next((rule for rule in _RULES if re.search(rule["pattern"], metric, re.IGNORECASE)), None)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from orchestrator.decoding import as_printed, decode_blocks
+from orchestrator.decoding import printed_pieces
 from orchestrator.imports.result import Unreadable, cut_short, too_much
 from tasks.spec import MIB
 
@@ -18,7 +18,6 @@ Short = Annotated[list[T], Field(max_length=1000, fail_fast=True)]  # no list in
 MAX_LINES, MAX_TEXT_MIB = 200_000, 16  # of what is kept
 MAX_LINES_READ = 1_000_000
 MAX_PIECE_MIB = 4  # of one line or one JSON object, which takes up to 25 times its size once it is parsed
-_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 class Line(NamedTuple):
@@ -29,7 +28,8 @@ class Line(NamedTuple):
 def lines_of(blocks: Iterable[bytes], is_noise: Callable[[str], bool]) -> list[Line]:
     """Those that are neither blank nor noise."""
     lines, size = [], 0
-    for number, line in enumerate(_whole_lines(blocks), 1):
+    pieces = filter(None, printed_pieces(blocks, longest_line=MAX_PIECE_MIB * MIB))
+    for number, line in enumerate((line for piece in pieces for line in piece.removesuffix("\n").split("\n")), 1):
         if (text := line.strip()) and not is_noise(text):
             lines.append(Line(number, text))
             size += len(text)
@@ -42,22 +42,9 @@ def lines_of(blocks: Iterable[bytes], is_noise: Callable[[str], bool]) -> list[L
     return lines
 
 
-def _whole_lines(blocks: Iterable[bytes]) -> Iterator[str]:
-    """A line that is too long comes before its end is read."""
-    pending = ""
-    for text in decode_blocks(blocks):
-        pending += text
-        end = len(pending) if len(pending) > 2 * MAX_PIECE_MIB * MIB else pending.rfind("\n") + 1
-        if end:
-            yield from _split(pending[:end].removesuffix("\n").rstrip("\r"))
-            pending = pending[end:]
-    yield from _split(pending)
-
-
-def _split(text: str) -> list[str]:
-    """A byte that is no UTF-8 may be another encoding's no-break space."""
-    text = _COLOUR.sub("", as_printed(text.replace("\ufffd", " ")))
-    return re.split(r"\r{0,9}\n|\r", text) if "\r" in text else text.split("\n")
+def numbered(text: str) -> Iterator[Line]:
+    """The lines that are not blank."""
+    return (Line(number, line) for number, line in enumerate(map(str.strip, text.split("\n")), 1) if line)
 
 
 def parse_time(text: str) -> datetime:

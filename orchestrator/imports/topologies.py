@@ -1,25 +1,23 @@
 """Recognises a topology among the files to import, and stores it. A scan of a fabric is also stored as a run."""
 
-import hashlib
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, NamedTuple
 
-from orchestrator.decoding import as_printed, decode_blocks
+from orchestrator.decoding import printed_pieces
 from orchestrator.groups import grouped
 from orchestrator.imports import infiniband, schedulers
 from orchestrator.imports.result import Unreadable, too_much
-from orchestrator.model import CABLING, UNCOUNTED, UNKNOWN_MODEL
+from orchestrator.imports.runs import Imported, run_columns, run_id_of
+from orchestrator.imports.text import numbered
+from orchestrator.model import CABLING, UNKNOWN_MODEL
 from orchestrator.plan.host_lists import names_of
 from orchestrator.store.dataset import Dataset
-from orchestrator.store.listing import IMPORT_TAG
 from orchestrator.store.outcome import Outcome
+from orchestrator.store.parquet import append
 from orchestrator.store.runs import Catalog
-from orchestrator.store.schema import SCHEMA_VERSION
 from orchestrator.topology import cabling, last_scan, layers
 from orchestrator.topology.known import topology_of
 from orchestrator.topology.layers import Layer
@@ -31,26 +29,22 @@ MAX_MIB, MAX_ITEMS = 256, 2_000_000
 MOST_SOUND_HOSTS = 200  # that get a row, since each costs a file
 _SCANNED = "infiniband"  # the source of all scans
 
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(map(str.strip, text.splitlines()), 1) if line)
-
-
+Reader = Callable[[str], Layer | infiniband.Scanned]
 # What shows each format in a file's beginning, and its reader.
-_FORMATS: Sequence[tuple[str, Callable[[str], Layer | infiniband.Read]]] = (
-    (r'^(Switch|Ca)\s+\d+\s+"[SH]-|^# Topology file: ', lambda text: infiniband.ibnetdiscover(_lines(text))),
-    (r"^(CA|SW)\s+\d+\s+\d+\s+0x[0-9a-f]{16} ", lambda text: infiniband.ibnetdiscover_ports(_lines(text))),
-    (r"^Switch:? 0x[0-9a-f]{16} |^CA: .*:\s+0x[0-9a-f]{16} ", lambda text: infiniband.iblinkinfo(_lines(text))),
-    (r"^(?i:switchname|blockname)\s*=", lambda text: schedulers.slurm_conf(_lines(text))),
+_FORMATS: Sequence[tuple[str, Reader]] = (
+    (r'^(Switch|Ca)\s+\d+\s+"[SH]-|^# Topology file: ', infiniband.ibnetdiscover),
+    (r"^(CA|SW)\s+\d+\s+\d+\s+0x[0-9a-f]{16} ", infiniband.ibnetdiscover_ports),
+    (r"^Switch:? 0x[0-9a-f]{16} |^CA: .*:\s+0x[0-9a-f]{16} ", infiniband.iblinkinfo),
+    (r"^(?i:switchname|blockname)\s*=", schedulers.slurm_conf),
     (r"^-\s+(topology|cluster_default):", schedulers.slurm_yaml),
     (r'^"?NetworkNodes"?:|"NetworkNodes":', schedulers.aws_instances),
     (r'"kind":\s*"Node"|^kind: Node\s|"metadata":.{0,9999}"kubernetes.io/', schedulers.kubernetes_nodes),
-    (r"^NAME\s+STATUS\s.*\sLABELS\s", lambda text: schedulers.kubernetes_table(_lines(text))),
+    (r"^NAME\s+STATUS\s.*\sLABELS\s", schedulers.kubernetes_table),
 )
 
 
 @dataclass(frozen=True)
-class Read:
+class TopologyFile:
     path: str
     layer: Layer
     scan: Scan | None = None  # if it is a whole one
@@ -61,13 +55,9 @@ class Read:
         return sorted({*self.layer.hosts, *(host for _, host, _ in self.layer.adapters.values())} - {""})
 
 
-def reader_of(beginning: bytes) -> Callable[[str], Layer | infiniband.Read] | None:
-    text = "\n".join(line for _, line in _lines(_text([beginning]))) + "\n"
+def reader_of(beginning: bytes) -> Reader | None:
+    text = "\n".join(line for _, line in numbered("".join(printed_pieces([beginning])))) + "\n"
     return next((reader for sign, reader in _FORMATS if re.search(sign, text, re.MULTILINE)), None)
-
-
-def _text(blocks: Iterable[bytes]) -> str:
-    return as_printed("".join(decode_blocks(blocks)))
 
 
 def _within_limit(blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -80,27 +70,23 @@ def _within_limit(blocks: Iterable[bytes]) -> Iterator[bytes]:
         yield block
 
 
-def read(path: str, reader: Callable[[str], Layer | infiniband.Read], blocks: Iterable[bytes]) -> Read:
-    found = reader(_text(_within_limit(blocks)))
+def read(path: str, reader: Reader, blocks: Iterable[bytes]) -> TopologyFile:
+    found = reader("".join(printed_pieces(_within_limit(blocks))))
     if isinstance(found, Layer):
         if not found.hosts:
             raise Unreadable(1, "it puts no host under a switch, or in a block or a rack, and so has no topology")
-        return Read(path, found, notes=[f"it tells the place of {count(len(found.hosts), 'host')}"])
+        return TopologyFile(path, found, notes=[f"it tells the place of {count(len(found.hosts), 'host')}"])
     layer = found.scan.named({}).as_layer(_SCANNED, is_whole=not found.lacks)
     if found.lacks:
         why = f"it is cut short, or a part of a fabric, since {found.lacks}"
-        return Read(path, layer, notes=[f"{why}. Its hosts' leaves are stored, and its cabling was not audited"])
-    return Read(path, layer, found.scan)
+        return TopologyFile(
+            path, layer, notes=[f"{why}. Its hosts' leaves are stored, and its cabling was not audited"]
+        )
+    return TopologyFile(path, layer, found.scan)
 
 
-class Stored(NamedTuple):
-    run_id: str
-    statuses: dict[str, int]  # of its rows
-    notes: list[str]
-
-
-def store(dataset: Dataset, given: Read, at: datetime) -> Stored:
-    stored, layer = Stored("", {}, given.notes), given.layer
+def store(dataset: Dataset, given: TopologyFile, at: datetime) -> Imported:
+    imported, layer = Imported(given.path, [FAMILY], given.hosts, "", 0, {}, at, given.notes), given.layer
     if given.scan:
         last = last_scan.load(dataset, given.scan)
         if last.scan and 2 * len(given.scan.tiers) <= len(last.scan.tiers):
@@ -109,16 +95,14 @@ def store(dataset: Dataset, given: Read, at: datetime) -> Stored:
                 "host may be cut off from the rest, and its cabling was not audited. Scan from another host, or if the "
                 f"fabric has shrunk, delete {dataset.location}/{last.path}"
             )
-            stored, layer = Stored("", {}, [note]), replace(layer, parents={}, shares={})
+            imported, layer = replace(imported, notes=[note]), replace(layer, parents={}, shares={})
         else:
-            stored = _store_scan(dataset, given.scan, last, at)
+            imported = _store_scan(dataset, given, given.scan, last, at)
     layers.save(dataset, replace(layer, at=at.timestamp()))
-    return stored
+    return imported
 
 
-def _store_scan(dataset: Dataset, found: Scan, last: last_scan.LastScan, at: datetime) -> Stored:
-    from orchestrator.store.parquet import append
-
+def _store_scan(dataset: Dataset, file: TopologyFile, found: Scan, last: last_scan.LastScan, at: datetime) -> Imported:
     topology, models = topology_of(dataset), _models(dataset)
     # An adapter's name in a description, such as HCA-1, is not the one that its host has for it.
     described = {each.guid: each.port for each in found.adapters if each.host}
@@ -132,28 +116,18 @@ def _store_scan(dataset: Dataset, found: Scan, last: last_scan.LastScan, at: dat
     present = scan.of_host.keys() | {min(scan.tiers)}
     sound = sorted(scan.of_host or present, key=lambda host: (host not in models, naturally(host)))[:MOST_SOUND_HOSTS]
     content = last_scan.as_bytes(last.fabric, scan, faults, {*of_hosts, *last.had_faults - present}, at.timestamp())
-    run_id = f"{at:%Y%m%d-%H%M%S}-{hashlib.sha256(content).hexdigest()[:6]}"
+    run_id = run_id_of(at, content)
     # A host may be on several fabrics, and a scan of one says nothing of another, so each is a case of its own.
-    case = {"case_name": "scan" if last.fabric == 1 else f"scan-{last.fabric}"}
-    rows = [
-        _row(host, models.get(host, UNKNOWN_MODEL), run_id, at) | case | outcome.columns()
-        for host in {*of_hosts, *sound, *last.had_faults & present}
-        for outcome in [_outcome(fault) for _, fault in of_hosts.get(host, ())] or [Outcome("ok")]
-    ]
+    case = {"family": CABLING, "case_name": "scan" if last.fabric == 1 else f"scan-{last.fabric}", "subject": "host"}
+    rows = []
+    for host in {*of_hosts, *sound, *last.had_faults & present}:
+        subject = {"host": host, "accelerator": models.get(host, UNKNOWN_MODEL), "device_id": f"{host}:host"}
+        outcomes = [Outcome.of_fault(f.why.fault(f.evidence, f.part, f.degree)) for _, f in of_hosts.get(host, ())]
+        rows += [run_columns(run_id, at) | case | subject | each.columns() for each in outcomes or [Outcome("ok")]]
     append(dataset, rows)
     dataset.write(last.path, content)
-    return Stored(run_id, dict(Counter(row["status"] for row in rows)), list(_notes(scan, before, len(faults))))
-
-
-def _row(host: str, model: str, run_id: str, at: datetime) -> dict[str, Any]:
-    row: dict[str, Any] = {"host": host, "accelerator": model, "device_id": f"{host}:host", "subject": "host"}
-    row |= {"run_id": run_id, "measured_at": at, "tags": json.dumps(dict([IMPORT_TAG])), "attempt": 1}
-    row |= {"family": CABLING, "family_version": 1, "schema_version": SCHEMA_VERSION}
-    return row | {"withheld_devices": UNCOUNTED}
-
-
-def _outcome(fault: cabling.Miscabled) -> Outcome:
-    return Outcome.of_fault(fault.why.fault(fault.evidence, fault.part, fault.degree))
+    statuses, notes = dict(Counter(row["status"] for row in rows)), list(_notes(scan, before, len(faults)))
+    return Imported(file.path, [CABLING], file.hosts, run_id, len(rows), statuses, at, notes)
 
 
 def _models(dataset: Dataset) -> dict[str, str]:

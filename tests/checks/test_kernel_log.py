@@ -271,3 +271,9 @@ def test_a_binary_journal_is_refused_and_does_not_pass(tmp_path):
     (tmp_path / "system.journal").write_bytes(b"LPKSHHRH" + bytes(100))
     with pytest.raises(OSError, match="journalctl"):
         read_file(tmp_path / "system.journal")
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_another_hosts_boot_ends_no_fault_whatever_the_line_ends(end):
+    lines = [f"Dec 30 10:00:00 gpu1 kernel: {xid(79)}", "-- Reboot --", "Dec 30 11:00:00 gpu2 kernel: usb 1-1: new"]
+    assert [cause for *_, cause in summary(judged(end.join(lines).encode()))] == ["xid-79"]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from orchestrator.hardware import cpu, nvidia, probe
+from orchestrator.hardware import cpu, nvidia, nvidia_health, probe
 from orchestrator.hardware.peaks import with_peak
 from orchestrator.hardware.probe import open_sensors
 from tests.fakes import amdsmi, pynvml, tpu_chips, write_pci_bus
@@ -13,7 +13,8 @@ A100 = {"name": "NVIDIA A100-SXM4-80GB", "capability": (8, 0), "cuda_cores": 691
 
 @pytest.fixture
 def discover(monkeypatch, tmp_path):
-    monkeypatch.setattr(nvidia, "pynvml", pynvml)
+    for module in (nvidia, nvidia_health):
+        monkeypatch.setattr(module, "pynvml", pynvml)
     monkeypatch.setitem(sys.modules, "amdsmi", amdsmi)
     monkeypatch.delenv("NVIDIA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(probe, "_may_see_only_some", lambda: False)
