@@ -10,6 +10,7 @@ _DENSITY = 0.36  # of normal rates, per deviation, around the usual one of them
 _UNLIKE = 0.95  # of its ends' best, under which a link has another route than that one
 _PCIE_GB_PER_S = 128  # the most that PCIe 5 carries both ways
 _LONGER_ROUTE = 0.65  # of a host's best link over PCIe. A GPU that has lost lanes or a generation has half, or less
+_LONGER_WAIT = 0.33  # the same for an imported latency, which depends on little but the route
 _OPEN = "(spread is null or is_shared)"
 
 # It follows from how close the sorted rates usually lie. Slow subjects lie apart from the others, and so do unlike
@@ -31,10 +32,11 @@ from (
 _ROUTES = f"""
 select work, least(
     if(avg(is_far::int) >= 0.25, quantile_disc(value, 0.5) filter (is_far), null),
-    min(value) filter (is_over_pcie and value / best between {_LONGER_ROUTE} and {_UNLIKE})) as far_rate
+    min(value) filter (value / best between longest_route and {_UNLIKE})) as far_rate
 from (
     select work, value, max(value) over (partition by work, host) as best,
-        unit = 'GB/s' and best < {_PCIE_GB_PER_S} as is_over_pcie,
+        case when unit = 'GB/s' and best < {_PCIE_GB_PER_S} then {_LONGER_ROUTE}
+            when unit = '1/s' then {_LONGER_WAIT} end as longest_route,
         value < {_UNLIKE} * least(
             max(value) over (partition by work, host, device_id),
             max(value) over (partition by work, host, peer_device_id)) as is_far

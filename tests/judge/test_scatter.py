@@ -60,6 +60,12 @@ def test_unlike_routes_hide_no_gpu_with_half_of_its_lanes(name):
     assert flagged(matrix(lambda *ends: rate(*ends) / (2 if 1 in ends else 1), gpus)) == {"GPU-1": "fail"}
 
 
+@pytest.mark.parametrize(("far_ns", "slow"), [(2600, set()), (12_000, {"GPU-3"})])
+def test_a_gpu_alone_on_its_socket_may_have_twice_the_latency(far_ns, slow):
+    rows = matrix(lambda *ends: 1e9 / (far_ns if 3 in ends else 1200), 4, unit="1/s", spread=0.1, bound_by="host")
+    assert set(flagged(rows)) == slow
+
+
 def test_a_single_slow_link_is_no_route_and_a_switched_board_has_only_one():
     assert set(flagged(matrix(lambda *ends: 200 if set(ends) == {1, 3} else 370))) == {"GPU-1", "GPU-3"}
     assert len(flagged(matrix(lambda a, b: 370 if a // 4 == b // 4 else 40, accelerator="H100-SXM"))) == 8
