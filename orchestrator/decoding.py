@@ -25,11 +25,12 @@ _PIECE_CHARS = 2**20
 
 
 def decode(content: bytes) -> str:
-    return "".join(decode_blocks([content]))
+    """As the Encoding Standard has it: UTF-8, unless a byte-order mark says UTF-16."""
+    text, _ = webencodings.decode(content, "utf-8")
+    return text
 
 
 def decode_blocks(blocks: Iterable[bytes]) -> Iterable[str]:
-    """As the Encoding Standard has it: UTF-8, unless a byte-order mark says UTF-16."""
     text, _ = webencodings.iter_decode(blocks, "utf-8")
     return text
 

@@ -9,7 +9,6 @@ from orchestrator.decoding import as_printed
 from orchestrator.groups import grouped
 from orchestrator.jobs.diagnosis import Process
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LABEL = re.compile(
     r"""\[rank(?P<rank>\d{1,6})\]:\ ?
     | \ *(?P<task>\d{1,6}):(?:\ |$)                           # srun --label
@@ -40,7 +39,7 @@ class Speaker(NamedTuple):
 
 
 def split_labels(file: int, line: str) -> tuple[Speaker, str]:
-    line, labels = as_printed(_COLOUR.sub("", line)), dict[str, int]()
+    line, labels = as_printed(line), dict[str, int]()
     while label := _LABEL.match(line):
         line = line[label.end() :]
         if label.lastgroup:

@@ -1,0 +1,23 @@
+"""The commands that write unattended leave an empty mount point alone, as `check` does."""
+
+import shutil
+
+import pytest
+
+from orchestrator.errors import UsageError
+from orchestrator.host_check.mounted import require_mounted
+from orchestrator.operate.repair.turns import turn
+from orchestrator.operate.watch.storing import store
+from orchestrator.store.dataset import Dataset
+
+
+def test_watch_and_repair_write_nothing_where_the_dataset_has_gone(tmp_path):
+    dataset = Dataset(tmp_path)
+    dataset.write("host=a/accelerator=b/rows.parquet", b"")
+    require_mounted(dataset)
+    shutil.rmtree(tmp_path / "host=a")
+    with pytest.raises(UsageError, match="mount it"), turn(dataset, 0):
+        pass
+    with pytest.raises(UsageError, match="mount it"):
+        next(store(str(tmp_path), "a", None))
+    assert not any(tmp_path.iterdir())
