@@ -64,13 +64,12 @@ class Evidence:
 
     def places(self) -> "Places":
         sightings, size, hosts = self._sightings(), len(self.ranks()), self.job.hosts if self.job else self.hosts_asked
-        if (
-            hosts and size and size % len(hosts) == 0 and not self.processes
-        ):  # Slurm and torchrun fill each host in turn
+        if hosts and size and size % len(hosts) == 0 and not self.processes:
+            # Slurm and torchrun fill each host in turn.
             in_turn = [Process(rank, hosts[rank * len(hosts) // size]) for rank in range(size)]
             told = [each for each in sightings if each.rank is not None and each.host in hosts]
             if all(each.host == in_turn[each.rank or 0].host for each in told):
-                sightings = [*self.processes, *self.log.processes, *in_turn, *sightings]
+                sightings = [*self.log.processes, *in_turn, *sightings]
         return Places(sightings, self.log.addresses)
 
     def hosts(self) -> list[str]:

@@ -13,6 +13,7 @@ from orchestrator.jobs.read.dumps import Dump, is_json
 from orchestrator.jobs.read.logs import Reader
 from orchestrator.jobs.read.one_job import of_one_job
 from orchestrator.jobs.read.opening import load_dumps, open_regular, read_whole
+from orchestrator.jobs.read.wrappers import unwrapped
 from orchestrator.words import naturally
 
 MOST_FILES = 200_000
@@ -60,7 +61,8 @@ def _files_in(paths: Iterable[str]) -> Iterator[str]:
     for path in paths:
         if not os.path.isdir(path):
             yield path
-        for folder, folders, names in os.walk(path, onerror=refuse) if os.path.isdir(path) else ():
+            continue
+        for folder, folders, names in os.walk(path, onerror=refuse):
             folders[:] = [name for name in folders if not name.startswith(".")]
             if (found := found + len(names)) > MOST_FILES:
                 raise UsageError(f"{path} holds over {MOST_FILES:,} files: name those of the job")
@@ -99,15 +101,19 @@ def _read_dumps(evidence: Evidence, paths: Sequence[str], is_wanted: Callable[[D
             evidence.unread_ranks.add(ranks[path])
 
 
+def _as_text(content: bytes) -> str:
+    return as_printed(unwrapped(decode(content)))
+
+
 def _read_text(evidence: Evidence, logs: Reader, path: str, is_named: bool) -> None:
-    head = as_printed(decode(_head(path)))
+    head = _as_text(_head(path))
     if ras.is_report(head):
         try:
-            evidence.reports += ras.read_reports(as_printed(decode(read_whole(path))))
+            evidence.reports += ras.read_reports(_as_text(read_whole(path)))
         except ValueError:
             raise OSError(0, "it is a RAS report that is cut short or damaged") from None
     elif stacks.is_dump(head):
-        evidence.profiles += stacks.read_dumps(as_printed(decode(read_whole(path))))
+        evidence.profiles += stacks.read_dumps(_as_text(read_whole(path)))
     elif head.count(NOT_TEXT) > len(head) / 10:
         if is_named:
             raise OSError(0, "it is neither text nor a dump. If it is packed, unpack it")

@@ -45,8 +45,9 @@ def conclude(evidence: Evidence, dataset: Dataset, config: Path | None) -> Diagn
     found = diagnose(evidence)
     has_dataset = bool(evidence.hosts() and dataset.files())
     if has_dataset:
-        found = known_faults.with_incidents(found, evidence, remember(dataset).fleet())
-        found = known_faults.with_summaries(found, evidence, dataset)
+        fleet = remember(dataset).fleet()
+        found = known_faults.with_incidents(found, evidence, fleet)
+        found = known_faults.with_summaries(found, evidence, fleet, dataset)
     hosts = {suspect.process.host for suspect in found.suspects if suspect.process.host}
     if len(hosts) > 1 and found.blame != "job":
         of_suspects, of_job = (

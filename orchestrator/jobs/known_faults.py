@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from orchestrator.groups import grouped
 from orchestrator.incidents.fleet import Fleet
-from orchestrator.jobs import diagnosis as causes
+from orchestrator.jobs import causes
 from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect
 from orchestrator.jobs.evidence import Evidence, Gpu, is_same_host
-from orchestrator.jobs.rules.activity import readings_told, slowed_gpus
+from orchestrator.jobs.rules.activity import describe_readings, slowed_gpus
 from orchestrator.model import DAY_S, Incident
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.telemetry import read_summaries
@@ -36,15 +36,20 @@ class Fault(NamedTuple):
 def faults_on(fleet: Fleet, hosts: Sequence[str]) -> list[Fault]:
     """Those that fail or warn, with those that have ended."""
     faults = []
-    names = grouped(fleet.hosts, _short)
-    for host in hosts:
-        for history in (fleet.hosts[name] for name in names.get(_short(host), ()) if is_same_host(name, host)):
-            cards = (*history.roster.cards.values(), *history.roster.former)
-            indices = {card.device.device_id: card.device.index for card in cards if not card.device.is_cpu}
-            for incident in history.incidents:
-                if incident.failed or incident.first.verdict == "warn":
-                    faults.append(Fault(host, indices.get(incident.part.device_id), incident))
+    for host, name in _stored_names(fleet, hosts):
+        history = fleet.hosts[name]
+        cards = (*history.roster.cards.values(), *history.roster.former)
+        indices = {card.device.device_id: card.device.index for card in cards if not card.device.is_cpu}
+        for incident in history.incidents:
+            if incident.failed or incident.first.verdict == "warn":
+                faults.append(Fault(host, indices.get(incident.part.device_id), incident))
     return faults
+
+
+def _stored_names(fleet: Fleet, hosts: Sequence[str]) -> list[tuple[str, str]]:
+    """Each host with its name in the dataset. One of the two may have a domain that the other lacks."""
+    names = grouped(fleet.hosts, _short)
+    return [(host, name) for host in hosts for name in names.get(_short(host), ()) if is_same_host(name, host)]
 
 
 def _short(host: str) -> str:
@@ -107,16 +112,16 @@ def _on(fault: Fault, suspect: Suspect) -> Suspect:
     return Suspect(process, causes.known_fault(cure), f"{fault}{before}", suspect.code)
 
 
-def with_summaries(found: Diagnosis, evidence: Evidence, dataset: Dataset) -> Diagnosis:
+def with_summaries(found: Diagnosis, evidence: Evidence, fleet: Fleet, dataset: Dataset) -> Diagnosis:
     """A GPU that `watch` saw throttled explains slowness."""
     if found.state not in ("slow", "hung", "crashed"):
         return found
-    gpus = {(gpu.process.host, gpu.process.gpu): gpu for gpu in _gpus(evidence, dataset)}
+    gpus = {(gpu.process.host, gpu.process.gpu): gpu for gpu in _gpus(evidence, fleet, dataset)}
     slowed = slowed_gpus(list(gpus.values())) if found.state == "slow" else {}
     suspects, told = [], []
     for suspect in found.suspects:
         if gpu := gpus.get((suspect.process.host, suspect.process.gpu)):
-            told.append(f"`watch` saw {gpu.process.host} {gpu.process.device} at {readings_told(gpu.readings)}.")
+            told.append(f"`watch` saw {gpu.process.host} {gpu.process.device} at {describe_readings(gpu.readings)}.")
             if gpu.process in slowed and suspect.cause == causes.STRAGGLER:
                 suspect = replace(suspect, cause=causes.THROTTLED, detail=f"{slowed[gpu.process]}; {suspect.detail}")
         suspects.append(suspect)
@@ -124,16 +129,16 @@ def with_summaries(found: Diagnosis, evidence: Evidence, dataset: Dataset) -> Di
     return replace(found, suspects=suspects, evidence=[*found.evidence, *told[:_MOST_SHOWN]])
 
 
-def _gpus(evidence: Evidence, dataset: Dataset) -> Iterator[Gpu]:
+def _gpus(evidence: Evidence, fleet: Fleet, dataset: Dataset) -> Iterator[Gpu]:
     """Their means over the job's last day."""
     if not (time := evidence.time()):
         return
     places = evidence.places()
-    for host in evidence.hosts():
-        summaries = read_summaries(dataset, host, max(time[0], time[1] - DAY_S), time[1])
+    for host, name in _stored_names(fleet, evidence.hosts()):
+        summaries = read_summaries(dataset, name, max(time[0], time[1] - DAY_S), time[1])
         ranks = {process.gpu: process for process in places.on(host)}
         parts = grouped((each for summary in summaries for each in summary.parts.items()), lambda each: each[0])
         for part, own in parts.items():
             if (index := part.removeprefix("GPU ")).isdecimal():
-                means = {name: fmean(each[name] for _, each in own if name in each) for name in own[0][1]}
+                means = {key: fmean(each[key] for _, each in own if key in each) for key in own[0][1]}
                 yield Gpu(ranks.get(int(index)) or Process(host=host, gpu=int(index)), means)

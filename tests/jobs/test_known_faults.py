@@ -21,14 +21,16 @@ def fleet(cli):
     return fleet
 
 
-def write_job(fleet, finished=39, late_s=0):
+def write_job(fleet, finished=39, late_s=0, domain=""):
     (folder := fleet.folder.parent / "job").mkdir()
     clock_s, stuck = fleet.now.timestamp() - BEGAN_AT, finished < 40
     dumps = [
         nccl_dump(rank, 6, 2, 40, finished - (stuck and rank in (2, 3)), late_s * (rank == 2), clock_s)
         for rank in range(6)
     ]
-    (folder / "job.out").write_text("\n".join(placed(rank, 6, host, gpu=1) for rank, host in enumerate(fleet.hosts)))
+    (folder / "job.out").write_text(
+        "\n".join(placed(rank, 6, host + domain, gpu=1) for rank, host in enumerate(fleet.hosts))
+    )
     return write_dumps(folder, dumps)
 
 
@@ -54,8 +56,9 @@ def test_a_failure_elsewhere_or_later_is_only_mentioned(cli, fleet, card, days_l
     assert reading(found) == ("hung", "unknown", [2, 3]) and "There is also incident" in found["evidence"][-1]
 
 
-def test_a_stragglers_gpu_that_watch_saw_throttled_is_the_cause_and_no_incident_opens(cli, fleet):
-    job, at = write_job(fleet, finished=40, late_s=0.05), fleet.now.timestamp()
+@pytest.mark.parametrize("domain", ["", ".example.org"])
+def test_a_stragglers_gpu_that_watch_saw_throttled_is_the_cause_and_no_incident_opens(cli, fleet, domain):
+    job, at = write_job(fleet, finished=40, late_s=0.05, domain=domain), fleet.now.timestamp()
     for host in fleet.hosts:
         readings = {"sm_clock_mhz": 900, "slowed": 0.8} if host == "gpu003" else {"sm_clock_mhz": 1400, "slowed": 0}
         telemetry.save(fleet.dataset, host, [telemetry.Summary(at - 100, at + 200, {"GPU 1": readings})])

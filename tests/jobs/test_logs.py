@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from orchestrator.errors import UsageError
@@ -51,6 +53,28 @@ def test_the_first_error_counts_and_not_those_that_follow_from_it(of_log, error,
         cause,
         "/job/train.py:27 in prepare",
     ]
+
+
+def as_docker_stores(line):
+    record = {"log": f"{line}\n", "stream": "stderr", "time": "2026-12-31T08:03:49.777Z"}
+    return json.dumps(record, separators=(",", ":")).replace("<", "\\u003c").replace(">", "\\u003e")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        as_docker_stores,
+        lambda line: json.dumps({"_PID": "7", "MESSAGE": line, "PRIORITY": "6"}),
+        lambda line: f"2026-12-31T08:03:49.777123456Z stderr F {line}",
+    ],
+)
+def test_a_log_reads_the_same_as_a_containers_runtime_or_the_journal_stores_it(tmp_path, wrap):
+    lines = [*(placed(rank, 4) for rank in range(4)), "é" * 300_000, *traceback('KeyError: "é\\x"', 2)]
+    lines += [LOST.format(0, "gpu2"), timed_out(1)]
+    (tmp_path / "plain.log").write_text("\n".join(lines))
+    (tmp_path / "1a2b-json.log").write_text("\n".join(map(wrap, lines)))
+    assert reading(found := diagnosed(tmp_path / "1a2b-json.log")) == ("crashed", "job", [2])
+    assert found == diagnosed(tmp_path / "plain.log")
 
 
 @pytest.mark.parametrize(

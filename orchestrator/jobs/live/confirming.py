@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import UsageError
-from orchestrator.jobs import diagnosis as causes
+from orchestrator.jobs import causes
 from orchestrator.jobs.diagnosis import Diagnosis
 from orchestrator.jobs.evidence import Evidence, is_same_host
 from orchestrator.jobs.known_faults import explained_by, faults_on

@@ -1,5 +1,6 @@
 """Looks at the job on this host for a few seconds, without pausing it, and prints what it saw as JSON."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -11,19 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from shutil import which
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import psutil
 from pydantic import BaseModel
 
-from orchestrator.checks.throttling import is_slowed
 from orchestrator.deadline import within
 from orchestrator.decoding import decode
-from orchestrator.hardware import nvidia_activity, probe
+from orchestrator.hardware import probe
 from orchestrator.hardware.found import Found
 from orchestrator.jobs.live import ranks
 from orchestrator.jobs.read.opening import MOST_BYTES
+from orchestrator.operate.watch.sampling import of_card
+from orchestrator.operate.watch.summaries import means_of
 
 SPAN_S = 8
 _RAS_PORT, _RAS_LIMIT_S = 28028, 5
@@ -46,7 +47,6 @@ class SeenGpu(BaseModel):
 
 
 class Seen(BaseModel):
-    host: str = ""
     jobs: list[str] = []  # if there are several, none was looked at
     has_other_jobs: bool = False
     processes: list[SeenProcess] = []
@@ -58,7 +58,7 @@ class Seen(BaseModel):
 def look(job_id: str, asks_ras: bool) -> Seen:
     everyone = list(ranks.running())
     own = [rank for rank in everyone if job_id in ("", rank.job[0])]
-    seen = Seen(host=socket.gethostname(), jobs=sorted({" ".join(filter(None, rank.job)) for rank in own}))
+    seen = Seen(jobs=sorted({" ".join(filter(None, rank.job)) for rank in own}))
     seen.has_other_jobs = len(own) < len(everyone)
     if len(seen.jobs) > 1 and not job_id:
         return seen
@@ -137,19 +137,9 @@ def _read_gpus() -> list[SeenGpu]:
 
 def _read_gpu(found: Found) -> SeenGpu | None:
     with suppress(Exception):  # `check` tells what is wrong with a card that does not answer
-        sensors, index, series = probe.open_sensors(found.device), found.device.index or 0, dict[str, list[float]]()
-        activity = nvidia_activity.Activity(index) if found.device.kind == "cuda" else None
-        for _ in range(SPAN_S if sensors else 0):
-            assert sensors
-            load = sensors.under_load()
-            reasons = ",".join(load.throttle_reasons or ())
-            readings = {name: getattr(load, name) for name in ("sm_clock_mhz", "power_w", "temperature_c")}
-            readings |= {"slowed": is_slowed(reasons), **(activity.read() if activity else {})}
-            for name in (name for name, value in readings.items() if value is not None):
-                series.setdefault(name, []).append(readings[name])
-            time.sleep(0.8)
-        pids = (sensors and sensors.process_ids()) or []
-        return SeenGpu(index=index, pids=pids, readings={name: fmean(values) for name, values in series.items()})
+        readings = means_of(list(itertools.islice(of_card(found, every_s=0.8), SPAN_S)))
+        sensors = probe.open_sensors(found.device)
+        return SeenGpu(index=found.device.index or 0, pids=(sensors and sensors.process_ids()) or [], readings=readings)
     return None
 
 

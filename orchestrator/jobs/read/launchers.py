@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from orchestrator.jobs import diagnosis as causes
-from orchestrator.jobs.diagnosis import Cause
+from orchestrator.jobs import causes
+from orchestrator.jobs.causes import Cause
 from orchestrator.jobs.read.speakers import Speaker
 
 ENDED = re.compile(r"CANCELLED AT \S+ ?(.*?) ?\*\*\*|srun: (?:Terminating|Job step aborted)")

@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import NamedTuple
 
-from orchestrator.jobs import diagnosis as causes
-from orchestrator.jobs.diagnosis import Cause
+from orchestrator.jobs import causes
+from orchestrator.jobs.causes import Cause
 
 
-class Sign(Enum):
-    """Of a process that is not at fault."""
+class Reaction(Enum):
+    """To another's failure, by a process that is not at fault itself."""
 
     TIMED_OUT = auto()
     LOST_PEER = auto()
@@ -29,16 +29,16 @@ class Connection(NamedTuple):
 
 
 # In both tables, the first that matches counts.
-_LINES: tuple[tuple[re.Pattern[str], Sign | Cause], ...] = tuple(
+_LINES: tuple[tuple[re.Pattern[str], Reaction | Cause], ...] = tuple(
     (re.compile(pattern), meaning)
     for pattern, meaning in (
-        (r"dump signal|watchdog got stuck", Sign.ALIVE),
-        (r"ChildFailedError|SignalException|KeyboardInterrupt|ProcessExitedException", Sign.IGNORED),
-        (r"killed by signal: Terminated|NCCL INFO", Sign.IGNORED),
+        (r"dump signal|watchdog got stuck", Reaction.ALIVE),
+        (r"ChildFailedError|SignalException|KeyboardInterrupt|ProcessExitedException", Reaction.IGNORED),
+        (r"killed by signal: Terminated|NCCL INFO", Reaction.IGNORED),
         (r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match|Message truncated", causes.MISMATCH),
         (r"Detected mismatch between collectives", causes.MISMATCH),
-        (r"collective operation timeout|Timed out waiting \d+ms|Application timeout caused", Sign.TIMED_OUT),
-        (r"failed to pass monitoredBarrier|DistStoreError|wait timeout after \d+ms", Sign.TIMED_OUT),
+        (r"collective operation timeout|Timed out waiting \d+ms|Application timeout caused", Reaction.TIMED_OUT),
+        (r"failed to pass monitoredBarrier|DistStoreError|wait timeout after \d+ms", Reaction.TIMED_OUT),
         (r"(CUDA|HIP) out of memory|(CUDA|HIP) error: out of memory|Cuda failure.*out of memory", causes.OUT_OF_MEMORY),
         (r"device-side assert triggered|thread: \[[\d,]+\] Assertion", causes.ASSERTION),
         (r"(CUDA error|Cuda failure).*(uncorrectable (ECC|NVLink)|GPU is lost|contained error)", causes.GPU_FAULT),
@@ -46,10 +46,10 @@ _LINES: tuple[tuple[re.Pattern[str], Sign | Cause], ...] = tuple(
         (r"(CUDA|HIP) error: (unknown|unspecified|the launch timed out|.*busy or unavail)|GPU Hang", causes.GPU_ERROR),
         (r"Cuda failure (\d+ )?'(unknown|unspecified)", causes.GPU_ERROR),
         (r"NET/\w+ ?:.*(async fatal event|async (error )?event ?: port error)", causes.ADAPTER),
-        (r"Connection closed by (remote )?peer|ncclRemoteError|remote process exited", Sign.LOST_PEER),
-        (r"gloo/transport/|NCCL communicator was aborted|DistNetworkError", Sign.LOST_PEER),
+        (r"Connection closed by (remote )?peer|ncclRemoteError|remote process exited", Reaction.LOST_PEER),
+        (r"gloo/transport/|NCCL communicator was aborted|DistNetworkError", Reaction.LOST_PEER),
         (r"Got completion.* with (error |status=(\w+\()?)4\b", causes.RDMA_SET_UP),
-        (r"NET/\w+ ?: ?Got completion|socket\w+: [Cc]onnect to \S+ failed", Sign.LOST_PEER),
+        (r"NET/\w+ ?: ?Got completion|socket\w+: [Cc]onnect to \S+ failed", Reaction.LOST_PEER),
         (r"Fatal Python error: (Segmentation|Bus error|Illegal)", causes.KILLED),
     )
 )
@@ -79,11 +79,11 @@ _PEER = re.compile(r"(?:closed by (?:remote )?peer|onnect to) \[?([\w.:-]+?)[\]<
 _TIME = re.compile(r"\[(?:(\d{4})-|[EWFI])(\d\d)-?(\d\d) (\d\d:\d\d:\d\d)")
 
 
-def meaning_of(line: str, is_exception: bool) -> Sign | Cause:
+def meaning_of(line: str, is_exception: bool) -> Reaction | Cause:
     for pattern, meaning in (*_LINES, *_EXCEPTIONS) if is_exception else _LINES:
         if pattern.search(line):
             return meaning
-    return causes.EXCEPTION if is_exception else Sign.IGNORED
+    return causes.EXCEPTION if is_exception else Reaction.IGNORED
 
 
 def failed_connection(line: str) -> Connection | None:

@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from orchestrator.jobs import diagnosis as causes
-from orchestrator.jobs.diagnosis import Cause, Process
+from orchestrator.jobs import causes
+from orchestrator.jobs.causes import Cause
+from orchestrator.jobs.diagnosis import Process
 from orchestrator.jobs.read import launchers, log_lines
 from orchestrator.jobs.read.launchers import Ending, Launchers
-from orchestrator.jobs.read.log_lines import KEYWORDS, Connection, Sign
+from orchestrator.jobs.read.log_lines import KEYWORDS, Connection, Reaction
 from orchestrator.jobs.read.speakers import Speaker, Speakers, split_labels
 from orchestrator.jobs.read.tracebacks import Traceback, Tracebacks
+from orchestrator.jobs.read.wrappers import unwrapped
 
 _LONGEST_LINE, _LONGEST_QUOTE, _MOST_KEPT = 4096, 240, 100_000
 _STEPS_KEPT, _STEPS_TO_GO_ON = 60, 3
@@ -28,7 +30,7 @@ _PROGRESS_OF_GROUP = re.compile(r"PG (?:ID \d+ PG GUID )?(\w+)\S* Rank.*PG statu
 
 @dataclass(frozen=True)
 class Event:
-    meaning: Sign | Cause
+    meaning: Reaction | Cause
     text: str
     file: int
     line: int
@@ -45,7 +47,7 @@ class Log:
     processes: list[Process] = field(default_factory=list)
     size: int = 0  # the ranks that NCCL counted
     errors: dict[Process, Event] = field(default_factory=dict)  # of its own, before it waited for anyone
-    signs: dict[Process, Event] = field(default_factory=dict)
+    reactions: dict[Process, Event] = field(default_factory=dict)
     exits: dict[Process, Event] = field(default_factory=dict)  # with a failure, as a launcher saw them
     connections: set[tuple[Process, Connection]] = field(default_factory=set)
     completed: dict[tuple[Process, str], int] = field(default_factory=dict)  # its last collective, by group
@@ -56,17 +58,18 @@ class Log:
     ending: str = ""  # why the scheduler ended it
 
     def waiting(self) -> set[Process]:
-        return {who for who, sign in self.signs.items() if sign.meaning is not Sign.ALIVE and who not in self.errors}
+        let_down = {who for who, each in self.reactions.items() if each.meaning is not Reaction.ALIVE}
+        return let_down - self.errors.keys()
 
-    def has(self, sign: Sign) -> bool:
-        return any(each.meaning is sign for each in self.signs.values())
+    def has(self, reaction: Reaction) -> bool:
+        return any(each.meaning is reaction for each in self.reactions.values())
 
 
 class Reader:
     def __init__(self) -> None:
         self._log, self._speakers = Log(), Speakers()
         self._errors: dict[Speaker, Event] = {}
-        self._signs: dict[Speaker, Event] = {}
+        self._reactions: dict[Speaker, Event] = {}
         self._exits: dict[Speaker, Event] = {}
         self._connections: set[tuple[Speaker, Connection]] = set()
         self._completed: dict[tuple[Speaker, str], int] = {}
@@ -78,7 +81,7 @@ class Reader:
         self._tracebacks, self._launchers = Tracebacks(), Launchers()
         self._steps_since: dict[Speaker, int] = {}  # a trouble that the job may outlive
         self._is_ended = self._has_timed_out = False
-        for block in _whole_lines(blocks):
+        for block in map(unwrapped, _whole_lines(blocks)):
             if self._tracebacks or self._steps_since or any(word in block for word in KEYWORDS):
                 for line in block.split("\n"):
                     self._line += 1
@@ -90,9 +93,9 @@ class Reader:
         log.step_times_s += self._last_steps
         if log.times and math.isfinite(log.timeout_s):  # the trouble began so long before it was reported
             log.times[0] -= log.timeout_s + _LAST_STEP_S
-        log.signs, log.exits = _by_process(self._signs, who), _by_process(self._exits, who)
+        log.reactions, log.exits = _by_process(self._reactions, who), _by_process(self._exits, who)
         for process, error in _by_process(self._errors, who).items():
-            if _follows_from(error, log.signs.get(process)):
+            if _follows_from(error, log.reactions.get(process)):
                 continue
             has_died = process in log.exits and process != Process()
             log.errors[process] = replace(error, is_fatal=True) if has_died else error
@@ -137,9 +140,9 @@ class Reader:
         if (connection := log_lines.failed_connection(text)) and len(self._connections) < _MOST_KEPT:
             self._connections.add((speaker, connection))
         meaning = log_lines.meaning_of(text, is_exception=traceback is not None)
-        if meaning is Sign.IGNORED:
+        if meaning is Reaction.IGNORED:
             return
-        if meaning is Sign.TIMED_OUT:
+        if meaning is Reaction.TIMED_OUT:
             self._has_timed_out = True
             if timeout := _TIMEOUT.search(text):
                 self._log.timeout_s = min(self._log.timeout_s, int(timeout[1]) / 1000)
@@ -163,9 +166,9 @@ class Reader:
             self._add(speaker, event)
 
     def _add(self, speaker: Speaker, event: Event) -> None:
-        events = self._signs if isinstance(event.meaning, Sign) else self._errors
+        events = self._reactions if isinstance(event.meaning, Reaction) else self._errors
         events[speaker] = _first(events.get(speaker), event)
-        is_warning = event.meaning is Sign.LOST_PEER and speaker.pid  # of NCCL's. If it matters, torch repeats it
+        is_warning = event.meaning is Reaction.LOST_PEER and speaker.pid  # of NCCL's. If it matters, torch repeats it
         if is_warning or (events is self._errors and not events[speaker].is_fatal):
             self._steps_since.setdefault(speaker, 0)
 
@@ -176,7 +179,7 @@ class Reader:
                 continue
             del self._steps_since[speaker]
             if speaker.pid:
-                self._signs.pop(speaker, None)
+                self._reactions.pop(speaker, None)
             if (error := self._errors.get(speaker)) and not error.is_fatal:
                 self._errors[speaker] = replace(error, has_gone_on=True)
 
@@ -187,7 +190,7 @@ def _by_process(events: Mapping[Speaker, Event], who: Mapping[Speaker, Process])
     for speaker, event in events.items():
         found[who[speaker]] = _first(found.get(who[speaker]), event)
     nameless = found.pop(Process(), None)
-    if nameless and not (found and nameless.meaning is Sign.LOST_PEER):  # launchers lose each other too
+    if nameless and not (found and nameless.meaning is Reaction.LOST_PEER):  # launchers lose each other too
         repeated = [process for process, event in found.items() if event.meaning == nameless.meaning]
         for process in repeated or [Process()]:
             found[process] = _first(found.get(process), nameless)
@@ -201,20 +204,20 @@ def _first(known: Event | None, new: Event) -> Event:
     if known.meaning == new.meaning:
         return replace(known, code=known.code or new.code, is_fatal=known.is_fatal or new.is_fatal)
     was_caught = known.meaning in causes.OFTEN_CAUGHT and not known.is_fatal and new.is_fatal
-    return new if was_caught or known.meaning is Sign.ALIVE else known
+    return new if was_caught or known.meaning is Reaction.ALIVE else known
 
 
-def _follows_from(error: Event, sign: Event | None) -> bool:
+def _follows_from(error: Event, reaction: Event | None) -> bool:
     """Whether the process was let down by another, whatever error it has had itself."""
-    if sign is None or sign.meaning is Sign.ALIVE:
+    if reaction is None or reaction.meaning is Reaction.ALIVE:
         return False
     if error.has_gone_on or (error.meaning in causes.OFTEN_CAUGHT and not error.is_fatal):  # it lived on, to wait
         return True
     if error.meaning in (causes.ADAPTER, causes.RDMA_SET_UP):  # NCCL's threads print these in either order
         return False
-    if error.meaning == causes.SYSTEM_ERROR and sign.meaning is Sign.LOST_PEER:  # its reason comes below it
+    if error.meaning == causes.SYSTEM_ERROR and reaction.meaning is Reaction.LOST_PEER:  # its reason comes below it
         return True
-    return error.file != sign.file or error.line > sign.line  # two files have no order
+    return error.file != reaction.file or error.line > reaction.line  # two files have no order
 
 
 def _quoted(text: str) -> str:

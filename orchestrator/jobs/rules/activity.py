@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from orchestrator.groups import grouped
-from orchestrator.jobs import diagnosis as causes
+from orchestrator.jobs import causes
 from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect, capitalized, named
 from orchestrator.jobs.evidence import Gpu
 from orchestrator.jobs.read.stacks import Profile, Stack, is_waiting, users_line
@@ -28,7 +28,7 @@ def place_of(stack: Stack) -> str:
     return f"{'the data loader' if any('utils/data/' in frame.file for frame in stack) else inner.function}, from {own}"
 
 
-def told(profiles: Sequence[Profile]) -> list[str]:
+def describe_stacks(profiles: Sequence[Profile]) -> list[str]:
     """The processes by their stacks, the rarest first."""
     groups = sorted(grouped(profiles, usual_stack).items(), key=lambda each: len(each[1]))
     return [
@@ -100,14 +100,14 @@ def slowed_gpus(gpus: Sequence[Gpu]) -> dict[Process, str]:
     """Those that heat or the power brake holds well under their peers' clock, each with what shows it."""
     clocks = [gpu.readings["sm_clock_mhz"] for gpu in gpus if "sm_clock_mhz" in gpu.readings]
     return {
-        gpu.process: f"{readings_told(gpu.readings)}, where its peers run at {median(clocks):,.0f} MHz"
+        gpu.process: f"{describe_readings(gpu.readings)}, where its peers run at {median(clocks):,.0f} MHz"
         for gpu in gpus
         if gpu.readings.get("slowed", 0) >= _SLOWED
         and gpu.readings.get("sm_clock_mhz", math.inf) < _LOW_CLOCK * median(clocks or [0])
     }
 
 
-def readings_told(readings: Mapping[str, float]) -> str:
+def describe_readings(readings: Mapping[str, float]) -> str:
     forms = {"utilization": "{:.0%} utilised", "sm_active": "SMs {:.0%} active", "power_w": "{:.0f} W"}
     forms |= {"sm_clock_mhz": "{:,.0f} MHz", "temperature_c": "{:.0f} °C"}
     if readings.get("slowed"):

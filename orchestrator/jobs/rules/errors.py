@@ -4,10 +4,10 @@ from dataclasses import replace
 from statistics import median
 
 from orchestrator.groups import grouped
-from orchestrator.jobs import diagnosis as causes
+from orchestrator.jobs import causes
 from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect, capitalized, named
 from orchestrator.jobs.evidence import Evidence, is_same_host
-from orchestrator.jobs.read.log_lines import Connection, Sign
+from orchestrator.jobs.read.log_lines import Connection, Reaction
 from orchestrator.jobs.read.logs import Event, Log
 from orchestrator.jobs.rules.lateness import LEAST_COST
 from orchestrator.words import count, some_of
@@ -38,7 +38,7 @@ def early_exits(evidence: Evidence) -> Diagnosis | None:
     log = evidence.log
     if not log.exits or any(who.rank is None for who in log.waiting()):
         return None
-    exits = {who: event for who, event in log.exits.items() if who.rank is not None and who not in log.signs}
+    exits = {who: event for who, event in log.exits.items() if who.rank is not None and who not in log.reactions}
     by_file = grouped(exits.values(), lambda each: each.file)
     first_lines = {file: min(each.line for each in own) for file, own in by_file.items()}
     suspects = [as_suspect(who, event) for who, event in exits.items() if event.line == first_lines[event.file]]
@@ -98,13 +98,13 @@ def quiet_ranks(evidence: Evidence) -> Diagnosis | None:
     log, places = evidence.log, evidence.places()
     if not (waiting := log.waiting()):
         return None
-    first = min((log.signs[who] for who in waiting), key=lambda sign: (sign.file, sign.line))
+    first = min((log.reactions[who] for who in waiting), key=lambda reaction: (reaction.file, reaction.line))
     found = Diagnosis("hung", (), waiting, [f'{capitalized(named(waiting))} waited: "{first.text}"'], is_one_of=True)
     if any(who.rank is None for who in map(places.of, waiting)):
         return found
     quiet = [places.of(Process(rank)) for rank in sorted(evidence.ranks() - {places.of(who).rank for who in waiting})]
-    alive = {who.rank for who in log.signs}
-    lost = {places.of(Process(host=sign.peer)).host for sign in log.signs.values() if sign.peer} - {None}
+    alive = {who.rank for who in log.reactions}
+    lost = {places.of(Process(host=each.peer)).host for each in log.reactions.values() if each.peer} - {None}
     quiet = [who for who in quiet if who.host and any(is_same_host(who.host, str(host)) for host in lost)] or quiet
     if silent := [who for who in quiet if who.rank not in alive]:
         suspects = [Suspect(who, causes.SILENT, "the others reported their wait, and it did not") for who in silent]
@@ -116,10 +116,10 @@ def quiet_ranks(evidence: Evidence) -> Diagnosis | None:
 
 def have_sockets_closed(log: Log) -> bool:
     """Those of a process that has exited close at once. A frozen one lets its peers time out."""
-    signs = [log.signs[who] for who in log.waiting()]
-    if len({sign.file for sign in signs}) == 1:
-        return min(signs, key=lambda sign: sign.line).meaning is Sign.LOST_PEER
-    return 2 * sum(sign.meaning is Sign.LOST_PEER for sign in signs) > len(signs)
+    reactions = [log.reactions[who] for who in log.waiting()]
+    if len({reaction.file for reaction in reactions}) == 1:
+        return min(reactions, key=lambda reaction: reaction.line).meaning is Reaction.LOST_PEER
+    return 2 * sum(reaction.meaning is Reaction.LOST_PEER for reaction in reactions) > len(reactions)
 
 
 def _furthest_behind(log: Log) -> list[Suspect]:

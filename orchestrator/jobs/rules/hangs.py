@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from orchestrator.groups import grouped
-from orchestrator.jobs import diagnosis as causes
+from orchestrator.jobs import causes
 from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect, capitalized, ranks_named
 from orchestrator.jobs.evidence import Evidence
 from orchestrator.jobs.read.dumps import Dump
-from orchestrator.jobs.read.log_lines import Sign
+from orchestrator.jobs.read.log_lines import Reaction
 from orchestrator.jobs.rules.groups import Group, needs_everyone
 from orchestrator.jobs.rules.pending import Pending, Positions
 from orchestrator.jobs.rules.waiting import out_of_order, waited_for
@@ -47,7 +47,7 @@ class Hang:
             if suspects := rule():
                 is_each = rule == self._stopped and not (self._has_hidden_waits or self._unknown_member())
                 return Diagnosis("hung", suspects, waiting, self._chain(suspects), is_one_of=not is_each)
-        return Diagnosis("hung", (), waiting, [_told(wait) for wait in self._ends()[:_MOST_SHOWN]])
+        return Diagnosis("hung", (), waiting, [_describe(wait) for wait in self._ends()[:_MOST_SHOWN]])
 
     def _chain(self, suspects: list[Suspect]) -> list[str]:
         """The waits that lead to them, the nearest first."""
@@ -59,7 +59,7 @@ class Hang:
                 break
             chain += nearest
             reached = reached.union(*(wait.present for wait in nearest))
-        return [_told(wait) for wait in chain[:_MOST_SHOWN]]
+        return [_describe(wait) for wait in chain[:_MOST_SHOWN]]
 
     def _stopped(self) -> list[Suspect]:
         """Those whose own dumps show that they wait for nobody. One of them at least is waited for."""
@@ -174,7 +174,7 @@ class Hang:
     def _stalled(self) -> list[Suspect]:
         """The members of an operation that lacks nobody."""
         present = {rank: wait for wait in self._ends() for rank in wait.present}
-        if self._is_gloo and self._evidence.log.has(Sign.TIMED_OUT) and (quiet := present.keys() - self._said_so):
+        if self._is_gloo and self._evidence.log.has(Reaction.TIMED_OUT) and (quiet := present.keys() - self._said_so):
             detail = "the others timed out, and it did not"  # in a send or receive, which gloo does not record
             return [Suspect(Process(rank), causes.PROCESS_STOPPED, detail) for rank in sorted(quiet)]
         if len(present) == len(self._dumps) or (self._is_gloo and self._without_dump):
@@ -224,7 +224,7 @@ class Hang:
         return taken_s
 
 
-def _told(wait: Pending) -> str:
+def _describe(wait: Pending) -> str:
     told = f"{capitalized(ranks_named(wait.present))} stopped in {wait.what}"
     if lacking := wait.absent or wait.without_dump:
         told += f", {'waiting' if wait.absent else 'perhaps waiting'} for {ranks_named(lacking)}"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.groups import grouped
-from orchestrator.jobs.diagnosis import STRAGGLER, Diagnosis, Process, Suspect, capitalized, ranks_named
+from orchestrator.jobs.causes import STRAGGLER
+from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect, capitalized, ranks_named
 from orchestrator.jobs.read.dumps import Dump
 from orchestrator.jobs.rules.groups import Group, column_of, needs_everyone
 

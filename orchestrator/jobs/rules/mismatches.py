@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from orchestrator.groups import grouped
-from orchestrator.jobs.diagnosis import MISMATCH, Process, Suspect, ranks_named
+from orchestrator.jobs.causes import MISMATCH
+from orchestrator.jobs.diagnosis import Process, Suspect, ranks_named
 from orchestrator.jobs.read.dumps import Dump
 from orchestrator.jobs.rules.groups import Group, column_of
 
@@ -28,8 +29,8 @@ def in_dumps(groups: Mapping[str, Group]) -> list[Suspect]:
     suspects = []
     for call in sides if len(usual) > 1 else (call for call in sides if call not in usual):
         other = max((each for each in sides if each != call), key=weights.__getitem__)
-        theirs = f"{ranks_named(dump.rank for dump, _ in sides[other])} called {_told(other, call)}"
-        detail = f"collective {number} of {group.title} is its {_told(call, other)}, and {theirs}"
+        theirs = f"{ranks_named(dump.rank for dump, _ in sides[other])} called {_describe(other, call)}"
+        detail = f"collective {number} of {group.title} is its {_describe(call, other)}, and {theirs}"
         suspects += [Suspect(Process(dump.rank), MISMATCH, detail, dump.code.get(row, "")) for dump, row in sides[call]]
     return suspects
 
@@ -71,6 +72,6 @@ def _of_siblings(group: Group, groups: Mapping[str, Group], number: int) -> Coun
     return Counter(_call_at(each, number) for each in siblings)
 
 
-def _told(call: _Call, other: _Call) -> str:
+def _describe(call: _Call, other: _Call) -> str:
     (name, _, dtype), size = call[0].partition(" "), call[1]
     return f"{name} of {size:,} {dtype}".strip() if other[0].partition(" ")[0] == name else name

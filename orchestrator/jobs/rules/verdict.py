@@ -4,29 +4,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from orchestrator.jobs import diagnosis as causes
-from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect, capitalized, ranks_named
+from orchestrator.jobs import causes
+from orchestrator.jobs.diagnosis import Diagnosis, Process, State, Suspect, capitalized, ranks_named
 from orchestrator.jobs.evidence import Evidence
-from orchestrator.jobs.rules import activity, errors, lateness, launches, mismatches
+from orchestrator.jobs.rules import activity, errors, lateness, mismatches, ras_counts
 from orchestrator.jobs.rules.groups import groups_of
 from orchestrator.jobs.rules.hangs import Hang
 from orchestrator.words import count
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    return _Case(evidence).diagnosis()
+    return _Weighing(evidence).diagnosis()
 
 
 def _ranks_of(found: Diagnosis) -> set[int | None]:
     return {each.process.rank for each in found.suspects}
 
 
-class _Case:
+class _Weighing:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._log, self._reports = evidence, evidence.log, evidence.reports
         self._places = evidence.places()
         self._groups = groups_of(evidence.dumps, evidence.ranks())
-        self._has_moved = launches.has_moved(self._reports)
+        self._has_moved = ras_counts.has_moved(self._reports)
         if self._has_moved is None:
             self._has_moved = activity.has_moved(evidence.profiles)
 
@@ -114,7 +114,7 @@ class _Case:
         if noticed:  # the one that notices may have been sent too much, by a rank that left no sign
             suspects = [*noticed, *(self._hang.suspects if self._hang else ())]
             return Diagnosis("crashed", [replace(each, cause=causes.MISMATCH) for each in suspects], is_one_of=True)
-        return launches.unmatched(self._reports)
+        return ras_counts.unmatched(self._reports)
 
     @cached_property
     def _stoppage(self) -> Diagnosis | None:
@@ -145,14 +145,14 @@ class _Case:
         return Diagnosis("hung", suspects, everyone)
 
     def _lost_processes(self) -> Diagnosis | None:
-        lost = launches.lost_processes(self._reports)
+        lost = ras_counts.lost_processes(self._reports)
         return replace(lost, evidence=self._hang.evidence) if lost and self._hang else lost
 
     def _standstill(self) -> Diagnosis | None:
         """By RAS and the stacks."""
         is_stuck = self._has_moved is False or bool(self._log.waiting())
-        if is_stuck and self._reports and launches.is_uneven(self._reports[-1]):
-            return launches.standstill(self._reports)
+        if is_stuck and self._reports and ras_counts.is_uneven(self._reports[-1]):
+            return ras_counts.standstill(self._reports)
         if not self._has_moved and (by_stacks := activity.outsiders(self._evidence.profiles)):
             return by_stacks
         if is_stuck and any(map(activity.is_spinning, self._evidence.gpus)):
@@ -195,7 +195,7 @@ class _Case:
 
     def _by_waiting(self) -> Diagnosis | None:
         """In a running job. The last stage of a pipeline rightly keeps the others waiting."""
-        found = launches.stragglers(self._reports) or activity.stragglers(self._evidence.profiles)
+        found = ras_counts.stragglers(self._reports) or activity.stragglers(self._evidence.profiles)
         if found and activity.has_pipeline(self._evidence.profiles):
             last = max(self._evidence.ranks(), default=None)
             suspects = [each for each in found.suspects if self._places.of(each.process).rank != last]
@@ -209,10 +209,10 @@ class _Case:
             return Diagnosis("crashed", blame_otherwise="hardware")
         if job and job.state in ("FAILED", "OUT_OF_MEMORY"):
             return Diagnosis("crashed")
-        if self._reports and self._has_moved is None and (behind := launches.far_behind(self._reports[-1])):
+        if self._reports and self._has_moved is None and (behind := ras_counts.far_behind(self._reports[-1])):
             return behind
         has_run = self._has_run() or (self._has_moved is None and self._do_dumps_clear_it())
-        state: causes.State = "healthy" if has_run and not self._evidence.unread else "unknown"
+        state: State = "healthy" if has_run and not self._evidence.unread else "unknown"
         return Diagnosis(state, evidence=self._by_lateness.evidence)
 
     def _do_dumps_clear_it(self) -> bool:
@@ -223,15 +223,17 @@ class _Case:
 
     def _circumstances(self, found: Diagnosis, suspects: list[Suspect]) -> list[str]:
         evidence, told = self._evidence, []
-        if self._reports and not (found.suspects and launches.has_moved(self._reports) is None):
-            told.append(launches.told(self._reports))
+        if self._reports and not (found.suspects and ras_counts.has_moved(self._reports) is None):
+            told.append(ras_counts.describe_movement(self._reports))
         if found.state == "hung" and self._has_moved is False and not self._log.waiting():
             told.append("A long pause, as for a checkpoint, looks the same. If in doubt, look again in some minutes.")
         if found.state in ("hung", "unknown"):
-            told += activity.told([replace(each, process=self._places.of(each.process)) for each in evidence.profiles])
+            told += activity.describe_stacks(
+                [replace(p, process=self._places.of(p.process)) for p in evidence.profiles]
+            )
         suspected = {each.process for each in suspects}
         for gpu in (gpu for gpu in evidence.gpus if self._places.of(gpu.process) in suspected):
-            told.append(f"{gpu.process.host} {gpu.process.device}: {activity.readings_told(gpu.readings)}.")
+            told.append(f"{gpu.process.host} {gpu.process.device}: {activity.describe_readings(gpu.readings)}.")
         if evidence.dumps and (missing := evidence.ranks() - evidence.dumps.keys() - evidence.unread_ranks):
             told.append(f"{capitalized(ranks_named(missing))} left no dump.")
         if found.state == "healthy" and evidence.dumps:

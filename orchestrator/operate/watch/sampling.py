@@ -43,7 +43,7 @@ def sample(root: Path, cards: Mapping[str, Found], ports: tuple[Port, ...], ever
                     news.put(each)
             time.sleep(6 * every_s)
 
-    sources: list[Callable[[], Iterator[object]]] = [partial(_of_card, found, every_s) for found in cards.values()]
+    sources: list[Callable[[], Iterator[object]]] = [partial(of_card, found, every_s) for found in cards.values()]
     sources += [partial(_of_port, port, root, every_s) for port in ports]
     if indices := [found.device.index or 0 for found in cards.values() if found.device.kind == "cuda"]:
         sources.append(partial(nvidia_activity.fault_events, indices))
@@ -56,7 +56,7 @@ def sample(root: Path, cards: Mapping[str, Found], ports: tuple[Port, ...], ever
             yield None
 
 
-def _of_card(found: Found, every_s: float) -> Iterator[Sample]:
+def of_card(found: Found, every_s: float) -> Iterator[Sample]:
     sensors, rates = probe.open_sensors(found.device), _Rates()
     activity = nvidia_activity.Activity(found.device.index or 0) if found.device.kind == "cuda" else None
     while sensors:

@@ -28,7 +28,9 @@ class Summaries:
 
     def end(self) -> Summary | None:
         samples, self._samples = self._samples, []
-        parts = {part: readings for part, own in grouped(samples, lambda s: s.part).items() if (readings := _of(own))}
+        parts = {
+            part: readings for part, own in grouped(samples, lambda s: s.part).items() if (readings := means_of(own))
+        }
         if not parts:
             return None
         self._latest.append(Summary(round(samples[0].at, 1), round(samples[-1].at, 1), parts))
@@ -38,7 +40,7 @@ class Summaries:
         return [each for each in self._latest if now - each.at < HOUR_S]
 
 
-def _of(samples: Sequence[Sample]) -> dict[str, float]:
+def means_of(samples: Sequence[Sample]) -> dict[str, float]:
     series: dict[str, list[float]] = defaultdict(list)
     for sample in samples:
         for name, value in sample.readings.items():

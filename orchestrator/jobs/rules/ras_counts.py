@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from orchestrator.groups import grouped
-from orchestrator.jobs import diagnosis as causes
+from orchestrator.jobs import causes
 from orchestrator.jobs.diagnosis import Diagnosis, Process, Suspect, named
 from orchestrator.jobs.read.ras import Communicator, Level, Report
 from orchestrator.jobs.rules.lateness import LEAST_COST
@@ -157,7 +157,7 @@ def stragglers(reports: Sequence[Report]) -> Diagnosis | None:
     return Diagnosis("slow", suspects, list(sizes)) if suspects else None
 
 
-def told(reports: Sequence[Report]) -> str:
+def describe_movement(reports: Sequence[Report]) -> str:
     if not (pair := first_and_last(reports)):
         behind = named(waiting_for_nobody(_waits(reports[-1])))
         found = f"It has {behind} behind, as a healthy job may for a moment" if behind else "It shows no fault"
