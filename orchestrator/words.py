@@ -13,6 +13,11 @@ def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 100 else f"{value:.3g}"
 
 
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
 def naturally(name: str) -> list[str]:
     """A key by which gpu9 comes before gpu10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from orchestrator.cli.options import Config, Format, MetricsFormat, MetricsOption
-from orchestrator.cli.repair import MaxOut, as_share
+from orchestrator.cli.options import Config, Format, MaxOut, MetricsFormat, MetricsOption, Root, as_share
 from orchestrator.errors import UsageError
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def check(
     devices: Annotated[
         list[str] | None, Option("--device", metavar="LIST", help="Only these: indices, UUIDs, serials or addresses.")
     ] = None,
-    root: Annotated[Path, Option(metavar="DIR", help="Where sys/, proc/ and dev/kmsg are.")] = Path("/"),
+    root: Root = Path("/"),
     kernel_log: Annotated[Path | None, Option(metavar="FILE", help="Judge this file, not the live log.")] = None,
     config: Config = None,
     results: Annotated[
@@ -64,7 +63,6 @@ def check(
         if results == "":  # as an unset variable gives
             raise UsageError("--results is empty: name the dataset, or leave the flag out")
         root, kernel_log = root.expanduser().resolve(), kernel_log and kernel_log.expanduser()
-        config = config and Path(os.path.expanduser(config))
         is_unattended = exit_codes is not None or output is MetricsFormat.prometheus
         checked = check_host(root, kernel_log, config, devices or (), active, results, is_unattended)
         # A scheduler is asked whether the host may take a job, and one that has lost a card may not.

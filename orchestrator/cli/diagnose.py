@@ -3,14 +3,16 @@
 import os
 import socket
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from orchestrator.cli.options import Config, Format, FormatOption
-from orchestrator.cli.output import print_json, print_records
+from orchestrator.cli.options import Config, Format, FormatOption, as_hosts
+from orchestrator.cli.output import print_json, print_notes, print_records
 from orchestrator.errors import UsageError
+from orchestrator.plan.host_lists import is_glob
+from orchestrator.store.dataset import Dataset
+from orchestrator.words import printable
 
 if TYPE_CHECKING:
     from orchestrator.jobs.diagnosis import Diagnosis
@@ -40,17 +42,15 @@ def diagnose(
     from orchestrator.jobs.live.confirming import Trial
     from orchestrator.operate.slurm import Slurm
     from orchestrator.plan.build import build_plan
-    from orchestrator.plan.host_lists import as_patterns, expand, is_glob
-    from orchestrator.store.dataset import Dataset
 
-    names = expand(as_patterns(hosts)) if hosts else []
-    if (hosts and not names) or any(map(is_glob, names)):
+    names = as_hosts(hosts)
+    if any(map(is_glob, names)):
         raise UsageError("--host takes the names of the job's hosts, such as gpu[001-016], and no pattern")
     if job is not None and names:
         raise UsageError("--job tells the hosts: leave out --host")
     if absent := [path for path in paths or () if not os.path.exists(os.path.expanduser(path))]:
         raise UsageError(f"there is no file or folder {absent[0]!r}")
-    config = config and Path(os.path.abspath(os.path.expanduser(config)))
+    config = config and config.absolute()
     if config or overrides:  # so that a mistake shows before the wait for the hosts
         build_plan(config=config, overrides=overrides or ())
     dataset, site = Dataset(results or "results"), Slurm.from_environment()
@@ -73,13 +73,11 @@ def diagnose(
 
 def _print(found: "Diagnosis", evidence: "Evidence", output: Format) -> None:
     from orchestrator.jobs import story
-    from orchestrator.report.text import plain
 
     if output is Format.table:
-        print("\n".join(plain(line).plain for line in story.lines(found, evidence)))
+        print(*map(printable, story.lines(found, evidence)), sep="\n")
         return
-    for line in evidence.unread:
-        print(plain(line).plain, file=sys.stderr)
+    print_notes(evidence.unread)
     if output is Format.json:
         print_json(story.as_json(found, evidence))
     else:

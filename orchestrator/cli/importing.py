@@ -9,6 +9,7 @@ from typer import Argument, Option
 from orchestrator import api
 from orchestrator.cli.options import Format, FormatOption, Results
 from orchestrator.cli.output import messages_console, print_records
+from orchestrator.plan.host_lists import fold_hosts
 
 
 def import_files(
@@ -20,7 +21,6 @@ def import_files(
     output: FormatOption = Format.table,
 ) -> None:
     """Store the output of nccl-tests, nvbandwidth, SuperBench or `dcgmi diag -j` as a run, or store a topology."""
-    from orchestrator.plan.host_lists import fold_hosts
     from orchestrator.report.text import plain
 
     imported = api.import_files(files, results, host=host, accelerator=accelerator, time=time)

@@ -3,25 +3,20 @@
 import io
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from orchestrator.cli.options import Config, Format, FormatOption, Results
-from orchestrator.cli.output import print_damage, print_json, print_records, write_csv
+from orchestrator.cli.options import Config, Format, FormatOption, Results, RunId, Settings, Strict, as_overrides
+from orchestrator.cli.output import exit_by_damage, print_json, print_records, write_csv
 from orchestrator.errors import UsageError
 from orchestrator.plan.overrides import Overrides
-
-if TYPE_CHECKING:
-    from orchestrator.store.dataset import Dataset
-
-RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="By default the latest run or import.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="audit.KEY=VALUE", help="Change a threshold.")]
+from orchestrator.store.dataset import Dataset
 
 
 def audit(
-    run_id: RunOption = None,
-    strict: Annotated[bool, Option("--strict", help="Treat a warning as a failure.")] = False,
+    run_id: RunId = None,
+    strict: Strict = False,
     drain: Annotated[bool, Option("--drain", help="Print only the hosts to drain, one a line.")] = False,
     everything: Annotated[bool, Option("--all", help="List every device and finding.")] = False,
     config: Config = None,
@@ -30,11 +25,10 @@ def audit(
     output: FormatOption = Format.table,
 ) -> None:
     """Give a verdict for each device and host of a run, the worst first."""
-    given = given_judging(config, overrides)
+    given = as_overrides(config, overrides)
 
     from orchestrator.cli.verdicts import print_audit, print_drain
     from orchestrator.state.review import review_run
-    from orchestrator.store.dataset import Dataset
 
     review = review_run(Dataset(results), run_id, given)
     if drain:
@@ -56,7 +50,6 @@ def compare(
     from orchestrator.plan.build import build_plan
     from orchestrator.report.changes import print_comparison
     from orchestrator.report.text import new_console
-    from orchestrator.store.dataset import Dataset
 
     prices = build_plan(preset="quick", config=config).prices if config else None
     comparison, run_ids, damaged = compare_stored(Dataset(results), a, b, prices)
@@ -66,8 +59,7 @@ def compare(
         print_records(comparison.cases, list(comparison.cases[0]) if comparison.cases else [], output)
     else:
         print_comparison(new_console(sys.stdout), comparison, run_ids)
-    print_damage(damaged)
-    sys.exit(3 if damaged else 0)
+    exit_by_damage(damaged)
 
 
 def report(
@@ -75,7 +67,7 @@ def report(
         Path,
         Option("--output", metavar="FILE", help="An .html page, a .png of the sweep, or an acceptance's .csv."),
     ],
-    run_id: RunOption = None,
+    run_id: RunId = None,
     config: Config = None,
     overrides: Settings = None,
     results: Results = "results",
@@ -95,11 +87,9 @@ def report(
     if run_id and (acceptance or device is not None):
         whose = "an acceptance" if acceptance else "a device's report"
         raise UsageError(f"{whose} covers all of its runs: leave out --run")
-    given = given_judging(config, overrides)
+    given = as_overrides(config, overrides)
     if acceptance and not given.expect:
         raise UsageError("--acceptance needs --config with a file whose `expect` says what was bought")
-
-    from orchestrator.store.dataset import Dataset
 
     if acceptance:
         damaged = _report_delivery(path.expanduser(), Dataset(results), given)
@@ -108,11 +98,10 @@ def report(
     else:
         damaged = _report_fleet(path.expanduser(), Dataset(results), run_id, given)
     print(f"Wrote {path}")
-    print_damage(damaged)
-    sys.exit(3 if damaged else 0)
+    exit_by_damage(damaged)
 
 
-def _report_delivery(path: Path, dataset: "Dataset", given: Overrides) -> dict[str, str]:
+def _report_delivery(path: Path, dataset: Dataset, given: Overrides) -> dict[str, str]:
     """Like the two below, it gives the damaged files."""
     from orchestrator.report import acceptance
     from orchestrator.report.files import save
@@ -129,7 +118,7 @@ def _report_delivery(path: Path, dataset: "Dataset", given: Overrides) -> dict[s
     return delivery.damaged_files
 
 
-def _report_device(path: Path, dataset: "Dataset", device: str, given: Overrides) -> dict[str, str]:
+def _report_device(path: Path, dataset: Dataset, device: str, given: Overrides) -> dict[str, str]:
     from orchestrator.report.device_page import write_device_report
     from orchestrator.state.dossier import open_dossier
 
@@ -138,7 +127,7 @@ def _report_device(path: Path, dataset: "Dataset", device: str, given: Overrides
     return dossier.damaged_files
 
 
-def _report_fleet(path: Path, dataset: "Dataset", run_id: str | None, given: Overrides) -> dict[str, str]:
+def _report_fleet(path: Path, dataset: Dataset, run_id: str | None, given: Overrides) -> dict[str, str]:
     from orchestrator.report.page import write_report
     from orchestrator.state.overview import Overview, overview_now
     from orchestrator.state.review import review_run
@@ -153,15 +142,3 @@ def _report_fleet(path: Path, dataset: "Dataset", run_id: str | None, given: Ove
     overview = overview_now(review, given) if run_id in (None, "latest") else Overview(review, review.audit)
     write_report(path, overview)
     return review.audit.damaged_files | overview.verdicts.damaged_files
-
-
-def given_judging(config: Path | None, overrides: list[str] | None) -> Overrides:
-    if not (config or overrides):
-        return Overrides()
-    from orchestrator.plan.build import build_plan
-
-    if stray := [override for override in overrides or () if not override.strip().lower().startswith("audit.")]:
-        raise UsageError(f"only thresholds can be set here, as in audit.fail_below=0.15, not {stray[0]!r}")
-    plan = build_plan(preset="quick", config=config, overrides=overrides or ())
-    given = {name: getattr(plan, name) for name in ("expect", "topology") if name in plan.model_fields_set}
-    return Overrides(plan.audit.model_dump(exclude_unset=True), **given)

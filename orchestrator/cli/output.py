@@ -9,9 +9,10 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 from orchestrator.cli.options import Format
+from orchestrator.words import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -30,12 +31,18 @@ def print_json(data: object) -> None:
     print(text.getvalue())
 
 
-def print_damage(damaged: Mapping[str, str]) -> None:
-    if damaged:
-        from orchestrator.report.text import plain
+def print_notes(notes: Iterable[str]) -> None:
+    sys.stderr.writelines(f"{printable(note)}\n" for note in notes)
 
-        for path, cause in damaged.items():
-            print(plain(f"Cannot read {path}: {cause}").plain, file=sys.stderr)
+
+def print_damage(damaged: Mapping[str, str]) -> None:
+
+    print_notes(f"Cannot read {path}: {cause}" for path, cause in damaged.items())
+
+
+def exit_by_damage(damaged: Mapping[str, str]) -> NoReturn:
+    print_damage(damaged)
+    sys.exit(3 if damaged else 0)
 
 
 def _for_json(value: object) -> object:
@@ -74,6 +81,16 @@ def print_records(records: Sequence[Mapping[str, Any]], columns: Sequence[str], 
         numeric = [name for name in columns if any(type(record.get(name)) in (int, float) for record in records)]
         lines = ([_table_cell(record.get(name)) for name in columns] for record in records)
         text.new_console(sys.stdout).print(text.new_table(columns, lines, right=numeric))
+
+
+def print_record(record: dict[str, Any], output: Format, *lines: str) -> None:
+    """What a command has done. A person gets the lines in its place."""
+    if output is Format.table:
+        print(*map(printable, lines), sep="\n")
+    elif output is Format.json:
+        print_json(record)
+    else:
+        write_csv(sys.stdout, [record], list(record))
 
 
 def _csv_cell(value: object) -> object:

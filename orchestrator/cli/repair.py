@@ -1,24 +1,33 @@
 """The `repair` command."""
 
-import re
 import sys
 import time
 from datetime import datetime
 from enum import StrEnum
-from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from orchestrator.cli.judging import Settings, given_judging
-from orchestrator.cli.options import Config, Format, FormatOption, Results, as_duration
+from orchestrator.cli.options import (
+    Config,
+    Format,
+    FormatOption,
+    MaxAge,
+    MaxOut,
+    Results,
+    Settings,
+    Strict,
+    as_duration,
+    as_overrides,
+    as_share,
+)
 from orchestrator.cli.output import print_records
 from orchestrator.errors import UsageError
+from orchestrator.store.dataset import Dataset
+from orchestrator.words import printable
 
 if TYPE_CHECKING:
     from orchestrator.operate.repair.repairer import Notice, Repairer
-
-MaxOut = Annotated[str, Option(metavar="SHARE", help="Of the nodes, that may be out on Fleetmark's account.")]
 
 
 class SchedulerName(StrEnum):
@@ -34,8 +43,8 @@ def repair(
     max_out: MaxOut = "10%",
     dry_run: Annotated[bool, Option("--dry-run", help="Print the next steps, and take none.")] = False,
     every: Annotated[str | None, Option(metavar="TIME", help="Go on, with a step this often, such as 1m.")] = None,
-    max_age: Annotated[str, Option(metavar="TIME", help="Older evidence is no pass.")] = "7d",
-    strict: Annotated[bool, Option("--strict", help="Treat a warning as a failure.")] = False,
+    max_age: MaxAge = "7d",
+    strict: Strict = False,
     config: Config = None,
     overrides: Settings = None,
     results: Results = "results",
@@ -47,14 +56,13 @@ def repair(
     pause_s = None if every is None else as_duration(every, "--every").total_seconds()
     if pause_s and (dry_run or output is not Format.table):
         raise UsageError("--every prints a line for each step that it takes: leave out --dry-run and --format")
-    config = config and config.expanduser().absolute()
-    given = given_judging(config, overrides)
+    config = config and config.absolute()
+    given = as_overrides(config, overrides)
 
     from orchestrator.operate.kubernetes import Kubernetes
     from orchestrator.operate.repair.load_test import LoadTest
     from orchestrator.operate.repair.repairer import Policy, Repairer
     from orchestrator.operate.slurm import Slurm
-    from orchestrator.store.dataset import Dataset
 
     dataset, log = Dataset(results), _Log(output, is_timed=bool(pause_s))
     dataset.require_folder()
@@ -93,13 +101,12 @@ class _Log:
         self.told: list[Notice] = []
 
     def add(self, told: "Notice") -> None:
-        from orchestrator.report.text import plain
 
         if self._is_timed and told in self.told:
             return
         self.told = [each for each in self.told if not self._is_timed or each.node != told.node] + [told]
         when = f"{datetime.now():%Y-%m-%d %H:%M:%S} " if self._is_timed else ""
-        line = plain(f"{when}{told.node} {told.step}: {told.note}").plain
+        line = printable(f"{when}{told.node} {told.step}: {told.note}")
         if told.is_trouble:
             print(line, file=sys.stderr, flush=True)
         elif self._output is Format.table:
@@ -115,15 +122,6 @@ class _Log:
             print("No host fails, and no node is out on Fleetmark's account.")
         elif is_dry_run:
             print("This was a dry run: nothing was changed.")
-
-
-def as_share(given: str) -> Fraction:
-    """A bare 1 could be a host, a percent or all."""
-    if match := re.fullmatch(r"(\d{1,3}(?:\.\d{1,9})?) ?%|(0|0?\.\d{1,9}|1\.0+)", given.strip()):
-        share = Fraction(match[1]) / 100 if match[1] else Fraction(match[2])
-        if share <= 1:
-            return share
-    raise UsageError(f"--max-out takes a share of the fleet, such as 10% or 0.1, not {given!r}")
 
 
 def _cures(given: list[str]) -> set[str]:

@@ -8,8 +8,20 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from orchestrator.api import measure, plan_run
-from orchestrator.cli.options import Accelerators, Address, Cluster, Config, Format, FormatOption, Hosts, Results
+from orchestrator.cli.options import (
+    Accelerators,
+    Address,
+    Cluster,
+    Config,
+    Devices,
+    Format,
+    FormatOption,
+    Hosts,
+    Results,
+)
 from orchestrator.cli.output import messages_console, print_json, print_records
+from orchestrator.plan.overrides import Overrides
+from orchestrator.store.dataset import Dataset
 
 if TYPE_CHECKING:
     from orchestrator.plan.model import Plan
@@ -38,9 +50,7 @@ def run(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
     results: Results = "results",
     output: FormatOption = Format.table,
-    devices: Annotated[
-        list[str] | None, Option("--device", metavar="ID", help="Only these: a UUID, a serial or host:index.")
-    ] = None,
+    devices: Devices = None,
 ) -> None:
     """Measure every device, store the rows, and audit them."""
     from orchestrator.launch.head_start import started_early
@@ -66,9 +76,7 @@ def run(
             sys.exit(3)
 
     from orchestrator.cli.verdicts import print_audit
-    from orchestrator.plan.overrides import Overrides
     from orchestrator.state.review import review_run
-    from orchestrator.store.dataset import Dataset
 
     review = review_run(Dataset(results), run_id, Overrides(), live_since=began_at)
     print_audit(review, output)
@@ -102,4 +110,4 @@ def _print_plan(plan: "Plan", output: Format) -> None:
         print(f"# A healthy fleet of hosts with 8 GPUs would take about {in_fleet}.")
         print(f"# Cases suit each device. An {EXAMPLE_DEVICE.model} would take about {alone} for:")
         for family, names in ((family, names) for family, names in cases.items() if names):
-            print(f"#   {family} ({len(names)}): {' '.join(names[:20])}{' …' * (len(names) > 20)}")
+            print(f"#   {family} ({len(names)}): {' '.join(names[:20])}{' …' if names[20:] else ''}")

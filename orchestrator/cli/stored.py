@@ -10,7 +10,8 @@ from rich import filesize
 from typer import Argument
 
 from orchestrator.cli.options import Format, FormatOption, Results
-from orchestrator.cli.output import print_damage, print_json, print_records, stream_records
+from orchestrator.cli.output import exit_by_damage, print_damage, print_record, print_records, stream_records
+from orchestrator.store.dataset import Dataset
 from orchestrator.words import count, some_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ TABLES = ("incidents", "repairs", "devices", "findings")
 
 def runs(results: Results = "results", output: FormatOption = Format.table) -> None:
     """List the stored runs."""
-    from orchestrator.store.dataset import Dataset
     from orchestrator.store.runs import Catalog
 
     catalog = Catalog(Dataset(results), with_checks=True)
@@ -39,7 +39,6 @@ def query(
     output: FormatOption = Format.table,
 ) -> None:
     """Query the tables `results`, `incidents`, `repairs`, `devices` and `findings` with DuckDB."""
-    from orchestrator.store.dataset import Dataset
     from orchestrator.store.runs import Catalog
     from orchestrator.store.sql import answer_to
 
@@ -53,8 +52,7 @@ def query(
             stream_records(records, answer.batches.schema.names, output)
     if output is Format.table and answer.rows > MAX_TABLE_ROWS:
         print(f"The first {MAX_TABLE_ROWS:,} of {answer.rows:,} rows: --format csv gives all.", file=sys.stderr)
-    print_damage(catalog.damaged)
-    sys.exit(3 if catalog.damaged else 0)
+    exit_by_damage(catalog.damaged)
 
 
 def _add_table(catalog: "Catalog", name: str, db: "Database") -> None:
@@ -66,17 +64,11 @@ def _add_table(catalog: "Catalog", name: str, db: "Database") -> None:
 def compact(results: Results = "results", output: FormatOption = Format.table) -> None:
     """Merge each host's files into one for each quarter. No row is lost, and other commands may run meanwhile."""
     from orchestrator.state import compacting
-    from orchestrator.store.dataset import Dataset
 
     done = compacting.compact(Dataset(results))
-    if output is Format.table:
-        before, after = map(filesize.decimal, (done.bytes_before, done.bytes_after))
-        print(f"{count(done.files_before, 'file')} of {before} are now {done.files_after:,} of {after}.")
-        if done.runs_going_on:
-            print(f"Left as they are, since they have not finished: {some_of(done.runs_going_on)}")
-    elif output is Format.json:
-        print_json(asdict(done))
-    else:
-        print_records([asdict(done)], list(asdict(done)), output)
-    print_damage(done.damaged_files)
-    sys.exit(3 if done.damaged_files else 0)
+    before, after = map(filesize.decimal, (done.bytes_before, done.bytes_after))
+    lines = [f"{count(done.files_before, 'file')} of {before} are now {done.files_after:,} of {after}."]
+    if done.runs_going_on:
+        lines.append(f"Left as they are, since they have not finished: {some_of(done.runs_going_on)}")
+    print_record(asdict(done), output, *lines)
+    exit_by_damage(done.damaged_files)

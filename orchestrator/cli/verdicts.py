@@ -1,14 +1,16 @@
-"""Prints an audit in each format."""
+"""Prints an audit or the fleet's status in each format."""
 
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from orchestrator.cli.options import Format
-from orchestrator.cli.output import print_damage, print_json, print_records
-from orchestrator.incidents.verdicts import Audit
-from orchestrator.report.text import new_console, plain
-from orchestrator.words import count, some_of
+from orchestrator.cli.output import print_damage, print_json, print_notes, print_records
+from orchestrator.incidents.verdicts import Audit, Status
+from orchestrator.report import status as status_report
+from orchestrator.report.entries import marked_message
+from orchestrator.report.text import new_console
+from orchestrator.words import count, printable, some_of
 
 if TYPE_CHECKING:  # `check` has no time to import it
     from orchestrator.state.review import Review
@@ -40,31 +42,43 @@ def print_verdicts(audit: Audit, rows_by_status: Mapping[str, int], output: Form
     return print_damage(audit.damaged_files)
 
 
+def print_status(fleet: Status, output: Format, everything: bool) -> None:
+    if output is Format.table:
+        return status_report.print_status(new_console(sys.stdout), fleet, everything)
+    if output is Format.json:
+        rest = {"coverage": fleet.coverage(), "damaged_files": fleet.damaged_files, "notes": fleet.notes}
+        print_json({"now": fleet.now, "latest_run_id": fleet.run_id} | fleet.as_json() | rest)
+    else:
+        records = [vars(d) | {"findings": " | ".join(map(marked_message, d.findings))} for d in fleet.devices]
+        columns = ("host", "accelerator", "device_id", "device_index", "serial", "verdict", "seen_at", "failures")
+        print_records(records, (*columns, "findings"), output)
+        print_notes(fleet.notes)
+    return print_damage(fleet.damaged_files)
+
+
+def print_undrain(fleet: Status, strict: bool, output: Format) -> None:
+    _print_hosts(fleet.hosts_to_undrain(strict), output)
+    print_damage(fleet.damaged_files)
+
+
 def print_drain(audit: Audit, strict: bool, output: Format, with_reasons: bool = False) -> None:
     if with_reasons and output is Format.csv:
-        records = [
-            {"host": host, "reason": plain(f.message).plain} for host, f in audit.reasons_to_drain(strict).items()
-        ]
+        records = [{"host": host, "reason": printable(f.message)} for host, f in audit.reasons_to_drain(strict).items()]
         print_records(records, ("host", "reason"), output)
     else:
-        print_hosts(audit.hosts_to_drain(strict), output)
+        _print_hosts(audit.hosts_to_drain(strict), output)
     if spared := audit.hosts_spared(strict):
         shared = " ".join(f.message for f in audit.fleet if f.is_of_most and f.drains(strict) and not f.acknowledged)
-        print_notes(
-            [f"Left out {count(len(spared), 'host')} ({some_of(spared)}), whose fault is the fleet's. {shared}"]
-        )
+        hosts = f"{count(len(spared), 'host')} ({some_of(spared)})"
+        print_notes([f"Left out {hosts}, whose fault is the fleet's. {shared}"])
     print_notes(audit.notes)
     print_damage(audit.damaged_files)
 
 
-def print_notes(notes: list[str]) -> None:
-    sys.stderr.writelines(f"{plain(note).plain}\n" for note in notes)
-
-
-def print_hosts(hosts: list[str], output: Format) -> None:
+def _print_hosts(hosts: list[str], output: Format) -> None:
     if output is Format.json:
         print_json(hosts)
     elif output is Format.csv:
         print_records([{"host": host} for host in hosts], ["host"], output)
     else:
-        sys.stdout.writelines(f"{plain(host).plain}\n" for host in hosts)
+        sys.stdout.writelines(f"{printable(host)}\n" for host in hosts)

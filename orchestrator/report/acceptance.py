@@ -10,15 +10,15 @@ from orchestrator.incidents.acceptance import ACCEPTED, BURN_IN, NETWORK, NOT_TE
 from orchestrator.model import VERDICTS, Device
 from orchestrator.plan.families import BUILT_IN
 from orchestrator.report.files import write_page
-from orchestrator.report.text import plain
 from orchestrator.state.delivery import Delivery
-from orchestrator.words import age, count, part_name, some_of
+from orchestrator.words import age, count, part_name, printable, some_of
 
 
 def write_acceptance(path: Path, delivery: Delivery) -> None:
     tests = list(_tests(delivery))
     names = {test["name"] for test in tests}
     worst_first = sorted(delivery.hosts, key=lambda host: VERDICTS.index(host.worst))
+    alike = grouped(worst_first, lambda host: (host.worst, _reasons(host, names)))
     cards = [card for host in delivery.hosts for card in host.cards]
     write_page(
         path,
@@ -26,7 +26,7 @@ def write_acceptance(path: Path, delivery: Delivery) -> None:
         delivery=delivery,
         totals=Counter(host.verdict for host in delivery.hosts),
         cards=Counter(verdict for _, verdict in cards),
-        lines=[(own, own[0], reasons) for (_, reasons), own in _by_reasons(worst_first, names).items()],
+        lines=[(own, own[0], reasons) for (_, reasons), own in alike.items()],
         tests=tests,
         nowhere=_nowhere(delivery),
         never_run=[name for name in _nowhere(delivery) if name not in names],
@@ -66,7 +66,7 @@ def summary_lines(delivery: Delivery) -> Iterator[str]:
     tally = ", ".join(f"{totals[verdict]:,} {verdict}" for verdict in (REJECTED, NOT_TESTED, ACCEPTED))
     yield f"{count(len(delivery.hosts), 'host')}: {tally}" + (f" ({undecided:,} for a decision)" if undecided else "")
     if nowhere := _nowhere(delivery):
-        yield plain(f"Not tested on any host: {', '.join(nowhere)}").plain
+        yield printable(f"Not tested on any host: {', '.join(nowhere)}")
 
 
 def _nowhere(delivery: Delivery) -> list[str]:
@@ -89,12 +89,6 @@ def _reasons(host: HostAcceptance, tests: set[str]) -> tuple[str, ...]:
     if host.verdict == ACCEPTED and (lacking := sorted(tests.difference(host.tests))):
         reasons.append(f"Not tested: {', '.join(lacking)}.")
     return tuple(reasons)
-
-
-def _by_reasons(
-    hosts: list[HostAcceptance], tests: set[str]
-) -> dict[tuple[str, tuple[str, ...]], list[HostAcceptance]]:
-    return grouped(hosts, lambda host: (host.worst, _reasons(host, tests)))
 
 
 def _tests(delivery: Delivery) -> Iterator[dict[str, Any]]:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.padding import Padding
 
 from orchestrator.incidents.verdicts import Audit, ShownFinding
 from orchestrator.model import VERDICTS
 from orchestrator.report.entries import ending_line
-from orchestrator.report.text import plain, with_verdict
-from orchestrator.words import count, some_of
+from orchestrator.report.text import indented, plain, with_verdict
+from orchestrator.words import count, printable, some_of
 
 
 def print_checked(console: Console, audit: Audit, passed: Sequence[str]) -> None:
@@ -17,7 +16,7 @@ def print_checked(console: Console, audit: Audit, passed: Sequence[str]) -> None
     for finding in _findings(audit):
         console.print(with_verdict("acknowledged" if finding.acknowledged else finding.verdict, finding.message))
         for line in ending_line(finding):
-            console.print(Padding(plain(line), (0, 0, 0, 2), expand=False))
+            console.print(indented(plain(line)))
     if passed:
         console.print(with_verdict("pass", ", ".join(passed)))
     for source in audit.skipped:
@@ -37,7 +36,7 @@ def one_line(audit: Audit, verdict: str) -> str:
         line += f" Acknowledged: {_named(known)}."
     if skipped := list(dict.fromkeys(source.case_name for source in audit.skipped)):
         line += f" Skipped: {', '.join(skipped)}."
-    return plain(line.replace("|", "/")).plain  # Nagios takes what follows a bar for performance data
+    return printable(line.replace("|", "/"))  # Nagios takes what follows a bar for performance data
 
 
 def _named(findings: Sequence[ShownFinding]) -> str:

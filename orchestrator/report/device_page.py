@@ -38,6 +38,7 @@ def write_device_report(path: Path, dossier: Dossier) -> None:
     rows, latest = dossier.rows, dossier.device
     known = {name: rows[name].dropna() for name in (*_IDENTITY, "software")}
     last = {name: values.iloc[-1] for name, values in known.items() if len(values)}
+    checks = rows[rows.family == HEALTH].drop_duplicates("case_name", keep="last").fillna({"message": ""})
     write_page(
         path,
         "device.html",
@@ -48,15 +49,11 @@ def write_device_report(path: Path, dossier: Dossier) -> None:
         software=parse_pairs(last.get("software")),
         comparisons=[(visit, _beside_peers(visit, latest.device_id, its)) for visit, its in dossier.beside_peers],
         messages=_messages(rows),
-        checks=records(rows[rows.family == HEALTH].drop_duplicates("case_name", keep="last").fillna({"message": ""})),
+        checks=checks.to_dict("records"),
         counters=_counters(rows),
         trends=[charts.trend(*each) for each in itertools.islice(_trends(dossier), charts.MAX_PANELS)],
         periods=_periods(dossier),
     )
-
-
-def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
-    return rows.to_dict("records")
 
 
 def _shown(value: Any) -> str:
@@ -100,7 +97,7 @@ def _beside_peers(visit: Visit, device_id: str, measured: pd.DataFrame) -> list[
             "its sensors": sensors(row, ""),
             "the others' median": sensors(row, "their_"),
         }
-        for row in records(own.head(MAX_ROWS).join(peers, on="work"))
+        for row in own.head(MAX_ROWS).join(peers, on="work").to_dict("records")
     ]
     return [{name: cell for name, cell in line.items() if any(other[name] for other in lines)} for line in lines]
 
@@ -111,7 +108,7 @@ def _messages(rows: pd.DataFrame) -> list[dict[str, Any]]:
     told = said.groupby(["host", "family", "case_name", "status", "message"], as_index=False).measured_at.agg(
         first="min", last="max", times="size"
     )
-    return records(told.sort_values("last", ascending=False).head(MAX_ROWS))
+    return told.sort_values("last", ascending=False).head(MAX_ROWS).to_dict("records")
 
 
 def _counters(rows: pd.DataFrame) -> list[dict[str, Any]]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from rich.console import Console
-from rich.padding import Padding
 
 from orchestrator import words
 from orchestrator.incidents.verdicts import Audit, DeviceVerdict, ShownFinding
@@ -52,8 +51,12 @@ def entries(audit: Audit, now: datetime | None = None) -> list[Entry]:
     return sorted(listed, key=lambda entry: list(MAX_ENTRIES).index(entry.verdict))
 
 
+def marked_message(finding: ShownFinding) -> str:
+    return f"Acknowledged: {finding.message}" if finding.acknowledged else finding.message
+
+
 def _in_full(finding: ShownFinding, now: datetime | None) -> str:
-    said = f"Acknowledged: {finding.message}" if finding.acknowledged else finding.message
+    said = marked_message(finding)
     if not now or finding.kind == "stale":
         return said
     return f"{said} Since {finding.since:%Y-%m-%d}, last seen {age((now - finding.seen_at).total_seconds())} ago."
@@ -82,9 +85,8 @@ def coverage_line(audit: Audit) -> str:
 
 def label(device: DeviceVerdict) -> str:
     if device.device_index is None and device.device_kind != "cpu":
-        return (
-            device.device_id if device.device_id.startswith(f"{device.host}:") else f"{device.host} {device.device_id}"
-        )
+        has_host = device.device_id.startswith(f"{device.host}:")
+        return device.device_id if has_host else f"{device.host} {device.device_id}"
     return words.device_label(device.host, device.device_kind, device.device_index)
 
 
@@ -99,7 +101,15 @@ def print_entry(console: Console, entry: Entry, everything: bool, with_endings: 
     if everything and len(names := [*map(label, entry.devices)] or _hosts_of(entry)) > 1:
         lines.append(f"This holds for {', '.join(names)}.")
     for line in lines:
-        console.print(Padding(text.plain(line), (0, 0, 0, 2), expand=False))
+        console.print(text.indented(text.plain(line)))
+
+
+def print_damage_and_notes(console: Console, audit: Audit, everything: bool) -> None:
+    console.print()
+    for path, cause in list(audit.damaged_files.items())[: None if everything else MAX_FILES]:
+        console.print(text.plain(f"Cannot read {path}: {cause}", "red"))
+    for note in audit.notes:
+        console.print(text.plain(note))
 
 
 def ending_line(finding: ShownFinding) -> list[str]:

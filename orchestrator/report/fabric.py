@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pandas as pd
 from rich.console import Console
-from rich.padding import Padding
 
 from orchestrator import units, words
 from orchestrator.incidents.verdicts import Audit
@@ -102,7 +101,7 @@ def print_grids(console: Console, audit: Audit, links: pd.DataFrame, everything:
             for name, cells in grid.rows.items()
         ]
         console.print(text.plain(grid.title, "bold"))
-        console.print(Padding(text.new_table(["", *grid.columns], lines, grid.columns), (0, 0, 0, 2), expand=False))
+        console.print(text.indented(text.new_table(["", *grid.columns], lines, grid.columns)))
         if grid.left_out:
             console.print(text.plain(f"  and {grid.left_out}, which `audit --all` shows"))
         console.print()

@@ -74,7 +74,7 @@ class Progress:
             self._troubles.add(trouble)
             self.note(self._numbered(_describe(row)), "yellow" if row["status"] == "unavailable" else "red")
         elif self._console.is_terminal:
-            self._bar.update(self._task, description=text.plain(_describe(row)).plain)
+            self._bar.update(self._task, description=words.printable(_describe(row)))
         elif self._in_detail and not is_trouble:
             self.note(self._numbered(_describe(row)))
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.padding import Padding
 
 from orchestrator import units, words
 from orchestrator.groups import grouped
@@ -19,6 +18,7 @@ from orchestrator.report.entries import (
     coverage_line,
     entries,
     label,
+    print_damage_and_notes,
     print_entry,
     skipped_lines,
 )
@@ -35,11 +35,7 @@ def print_summary(console: Console, audit: Audit, judged: JudgedRun, everything:
 
         fabric.print_grids(console, audit, judged.measurements(fabric.COLUMNS, "subject = 'link'"), everything)
     is_cut = _print_entries(console, audit, everything)
-    console.print()
-    for path, cause in list(audit.damaged_files.items())[: None if everything else MAX_FILES]:
-        console.print(text.plain(f"Cannot read {path}: {cause}", "red"))
-    for note in audit.notes:
-        console.print(text.plain(note))
+    print_damage_and_notes(console, audit, everything)
     if is_cut or (len(audit.damaged_files) > MAX_FILES and not everything):
         console.print(text.plain("`audit --all` lists everything, and `audit --drain` the hosts to drain."))
     if sum(audit.causes().values()) > MAX_ENTRIES["pass"]:
@@ -78,7 +74,7 @@ def _print_rates(console: Console, headlines: Sequence[Work]) -> None:
         headers = _OF_SEVERAL if sizes[model] > 1 else _OF_ONE
         lines = [_rate_line(work)[: len(headers)] for work in models[model]]
         table = text.new_table(headers, lines, right=("median", "rate", "of peak", "slowest"))
-        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+        console.print(text.indented(table))
         console.print()
     if len(models) > MAX_MODELS:
         console.print(text.plain(f"`report` has the rates of {words.count(len(models) - MAX_MODELS, 'more model')}.\n"))

@@ -10,7 +10,7 @@ from orchestrator.incidents.verdicts import HostStatus, Status
 from orchestrator.model import VERDICTS
 from orchestrator.plan.host_lists import fold_hosts
 from orchestrator.report import text
-from orchestrator.report.entries import MAX_ENTRIES, MAX_FILES, Entry, coverage_line, entries, print_entry
+from orchestrator.report.entries import MAX_ENTRIES, Entry, coverage_line, entries, print_damage_and_notes, print_entry
 from orchestrator.words import age, count
 
 _LONGEST_LIST = 120  # characters
@@ -27,17 +27,15 @@ REPAIR_STEPS = {
 
 def print_status(console: Console, status: Status, everything: bool = False) -> None:
     told = [*entries(status, now=status.now), *_passed(status, None if everything else console.width)]
-    for verdict in (*VERDICTS[:-1], "acknowledged", "pass"):
+    for verdict in MAX_ENTRIES:
         listed = [entry for entry in told if entry.verdict == verdict]
         most = len(listed) if everything else MAX_ENTRIES[verdict]
         for entry in listed[:most]:
             print_entry(console, entry, everything)
         if others := {device.host for entry in listed[most:] for device in entry.devices}:
             print_entry(console, Entry(verdict, f"Also {text.host_list(others)}: see `status --all`", [], []), False)
-    console.print()
-    for path, cause in list(status.damaged_files.items())[: None if everything else MAX_FILES]:
-        console.print(text.plain(f"Cannot read {path}: {cause}", "red"))
-    for line in (*status.notes, *remarks(status), coverage_line(status)):
+    print_damage_and_notes(console, status, everything)
+    for line in (*remarks(status), coverage_line(status)):
         console.print(text.plain(line))
     hosts = grouped(status.hosts, lambda host: host.verdict)
     tally = ", ".join(f"{len(hosts[verdict]):,} {verdict}" for verdict in VERDICTS if verdict in hosts)

@@ -1,19 +1,18 @@
 """Terminal text in which host names and messages stay text."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import IO
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from orchestrator.plan.host_lists import fold_hosts
-from orchestrator.words import count
+from orchestrator.words import count, printable
 
 VERDICT_STYLES = {"fail": "bold red", "untested": "bold magenta", "warn": "bold yellow", "pass": "bold green"}
 VERDICT_STYLES |= {"acknowledged": "bold cyan"}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def new_console(file: IO[str]) -> Console:
@@ -22,7 +21,11 @@ def new_console(file: IO[str]) -> Console:
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text("" if value is None else _CONTROL_CHARACTERS.sub(" ", str(value)), style=style)
+    return Text("" if value is None else printable(str(value)), style=style)
+
+
+def indented(shown: RenderableType) -> Padding:
+    return Padding(shown, (0, 0, 0, 2), expand=False)
 
 
 def with_verdict(verdict: str, words: str) -> Text:

@@ -20,6 +20,9 @@ from tests.support import PROJECT
         (["run", "--resume"], "no run to resume"),
         (["run", "--resume", "--preset", "quick"], "stored plan"),
         (["runs"], "no run in results"),
+        (["run", "--results", ""], "--results is empty"),
+        (["repair", "--scheduler", "slurm", "--results", ""], "--results is empty"),
+        (["diagnose", "--host", "gpu[5-"], "is not closed"),
     ],
 )
 def test_a_refusal_is_one_line_and_exit_2(tmp_path, monkeypatch, capfd, arguments, message):

@@ -12,7 +12,8 @@ from orchestrator.cli.app import main
 from orchestrator.errors import UsageError
 from orchestrator.hardware import nvidia, nvidia_activity, nvidia_health
 from orchestrator.host_check.command import check_host
-from orchestrator.operate.watch import children, service, storing
+from orchestrator.operate import children
+from orchestrator.operate.watch import service, storing
 from orchestrator.operate.watch.sampling import Sample
 from orchestrator.operate.watch.summaries import Summaries
 from orchestrator.plan.overrides import Overrides
