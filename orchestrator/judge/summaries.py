@@ -114,7 +114,9 @@ def summarise(db: Database, origin: str) -> list[dict[str, Any]]:
 
 def _on_any_hosts(source: str) -> str:
     """A case's name holds how many hosts ran it together. That sets its rate, but a fault must end with any number."""
-    return re.sub(r"-(alone|\d+hosts)(?=-|$)", "", source, count=1)
+    if source.startswith("storage "):  # whose names end with a path
+        return re.sub(r"-(alone|\d+hosts)(?=-)", "", source, count=1)
+    return re.sub(r"-\d+hosts(-\d+domains)?$", "", source)
 
 
 def _readings_in(summary: Row) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ tests:
         eval_time: 0m
         exp_alerts:
           - exp_labels: {host: b, severity: critical}
-            exp_annotations: {summary: "b is drained and needs a person. `fleetmark status --format json` says why."}
+            exp_annotations: {summary: "b is drained and needs a person. `fleetmark status` says why."}
       - alertname: FleetmarkRepairLimit
         eval_time: 0m
         exp_alerts:

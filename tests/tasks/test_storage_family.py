@@ -82,6 +82,21 @@ def test_an_error_is_cleared_by_a_run_with_another_number_of_hosts(later):
     assert [bool(each.ended) for each in review.memory.fleet().incidents()] == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("family", "failed", "passed", "ends"),
+    [
+        ("collectives", "fleet-all-reduce-36hosts-2domains", "fleet-all-reduce-54hosts-3domains", True),
+        ("nccl-tests", "all_reduce-8gpus-2hosts-float-1GiB", "all_reduce-8gpus-float-1GiB", False),
+        ("own", "copy-alone", "copy", False),
+    ],
+)
+def test_only_the_size_that_a_run_puts_into_a_name_may_differ(family, failed, passed, ends):
+    earlier = on_two_gpus(failed, {"status": "error", "message": "no"}, run=1)
+    later = on_two_gpus(passed, {"status": "ok", "value": 2.0})
+    review = fleets.review(*([row | {"family": family} for row in rows] for rows in (later, earlier)))
+    assert {bool(each.ended) for each in review.memory.fleet().incidents()} == {ends}
+
+
 def test_a_second_write_has_other_data_than_the_first_whose_blocks_it_may_get(tmp_path):
     shard, pages = storage.Shard(str(tmp_path), blocks=1), []
     for _ in range(2):
