@@ -1,8 +1,8 @@
-"""The pages' line charts, as the plain data that templates/chart.js draws."""
+"""The pages' line charts, as the plain data that templates/chart.js draws, and plots.py for a picture."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,21 +17,6 @@ _SENSORS = {"sm_clock_mhz": ("clock", "MHz"), "power_w": ("power", "W"), "temper
 Chart = dict[str, Any]
 
 
-class Sweep(NamedTuple):
-    """Its tables have each case's `edge`, and its median `rate`, `low` and `high` in the unit."""
-
-    title: str
-    caption: str
-    unit: str
-    devices: int
-    cubes: pd.DataFrame
-    other_shapes: pd.DataFrame
-    sustained: pd.DataFrame
-    best: pd.Series
-    peak: float  # NaN where there is none
-    peak_name: str
-
-
 def rounded(value: float) -> float:
     """To four figures, which is all that a page shows."""
     return round(value) if value >= 1000 else float(f"{value:.4g}")
@@ -43,7 +28,7 @@ def line(xs: Iterable[float], ys: Iterable[float], kind: str, label: str = "") -
     return {"points": points, "kind": kind, "label": label}
 
 
-def sweeps(measured: pd.DataFrame) -> list[Sweep]:
+def sweeps(measured: pd.DataFrame) -> list[Chart]:
     """One for each model and dtype that was measured at several sizes, or else for the model's main dtype."""
     rows = measured[(measured.chart == "sweep") & measured.m.notna()]
     rows = rows.assign(edge=np.cbrt(rows.m * rows.n * rows.k)).fillna({"dtype": "", "timing": ""})
@@ -55,7 +40,7 @@ def sweeps(measured: pd.DataFrame) -> list[Sweep]:
     return found[:MAX_PANELS]
 
 
-def _sweep(title: str, rows: pd.DataFrame) -> Sweep:
+def _sweep(title: str, rows: pd.DataFrame) -> Chart:
     points = rows.groupby("case_name").agg(
         **{name: (name, "first") for name in ("edge", "m", "n", "k", "timing")},
         rate=("value", "median"),
@@ -69,32 +54,19 @@ def _sweep(title: str, rows: pd.DataFrame) -> Sweep:
     is_cube = (points.m == points.n) & (points.n == points.k)
     best, peak = points.loc[fastest], math.nan if units.is_latency(unit) else rows.peak.median()
     share = f", {words.share(best.rate / peak, is_estimate)} of peak" if peak > 0 else ""
-    return Sweep(
-        title=title,
-        caption=f"best: {words.rate(best.rate)} {unit} at {best.m:.0f}×{best.n:.0f}×{best.k:.0f}{share}",
-        unit=unit,
-        devices=len(rows[DEVICE].drop_duplicates()),
-        cubes=points[is_cube & ~is_sustained],
-        other_shapes=points[~is_cube & ~is_sustained],
-        sustained=points[is_sustained],
-        best=best,
-        peak=peak,
-        peak_name=f"{'estimated peak' if is_estimate else 'peak'}: {words.rate(peak)}",
-    )
+    caption = f"best: {words.rate(best.rate)} {unit} at {best.m:.0f}×{best.n:.0f}×{best.k:.0f}{share}"
+    level = [rounded(peak), f"{'estimated peak' if is_estimate else 'peak'}: {words.rate(peak)}"] if peak > 0 else None
 
-
-def sweep(of: Sweep) -> Chart:
-    cubes = of.cubes
-    ends = [line(cubes.edge, cubes[end], "faint", "slowest and fastest") for end in ("low", "high") if of.devices > 1]
-    lines = [
-        *ends,
-        line(cubes.edge, cubes.rate, "own dotted", f"median of {of.devices:,}" if of.devices > 1 else "cubes"),
-        line(of.other_shapes.edge, of.other_shapes.rate, "c3 dots", "other shapes"),
-        line(of.sustained.edge, of.sustained.rate, "c2 dots", "sustained"),
-        line([of.best.edge], [of.best.rate], "c1 dots", "best"),
+    cubes, others, sustained = points[is_cube & ~is_sustained], points[~is_cube & ~is_sustained], points[is_sustained]
+    devices = len(rows[DEVICE].drop_duplicates())
+    lines = [line(cubes.edge, cubes[end], "faint", "slowest and fastest") for end in ("low", "high") if devices > 1]
+    lines += [
+        line(cubes.edge, cubes.rate, "own dotted", f"median of {devices:,}" if devices > 1 else "cubes"),
+        line(others.edge, others.rate, "c3 dots", "other shapes"),
+        line(sustained.edge, sustained.rate, "c2 dots", "sustained"),
+        line([best.edge], [best.rate], "c1 dots", "best"),
     ]
-    level = [rounded(of.peak), of.peak_name] if of.peak > 0 else None
-    return {"title": of.title, "caption": of.caption, "unit": of.unit, "x": "size", "lines": lines, "level": level}
+    return {"title": title, "caption": caption, "unit": unit, "x": "size", "lines": lines, "level": level}
 
 
 def burn_in(intervals: pd.DataFrame, flagged: Mapping[tuple[str, str], str]) -> Iterator[Chart]:

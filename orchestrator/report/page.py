@@ -76,7 +76,7 @@ def write_report(path: Path, overview: Overview) -> None:
         topology=picture_of(verdicts, overview.fleet.topology if overview.fleet else overview.review.topology),
         spread=tables.spread(measured, judged.headlines),
         side_by_side=tables.side_by_side(judged.headlines),
-        sweep=list(map(charts.sweep, charts.sweeps(measured))),
+        sweep=charts.sweeps(measured),
         ladder=tables.kernel_ladder(measured),
         speedups=tables.speedups(measured),
         training=tables.training(measured),

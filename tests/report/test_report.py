@@ -77,7 +77,8 @@ def test_an_own_family_is_drawn_as_it_declares():
     own = {"family": "softmax", "unit": "GB/s", "bound_by": "device", "chart": "sweep", "n": 64, "k": 1}
     result = review([row(0, size / 10, case_name=f"rows-{size}", m=size, **own) for size in (512, 4096)])
     (sweep,) = charts.sweeps(result.judged.measurements())
-    assert list(sweep.other_shapes.rate) == [51.2, 409.6]
+    (others,) = (line for line in sweep["lines"] if line["label"] == "other shapes")
+    assert [rate for _, rate in others["points"]] == [51.2, 409.6]
 
 
 def test_a_bad_partner_does_not_colour_a_healthy_hosts_square():
