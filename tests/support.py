@@ -171,6 +171,8 @@ def hook(event, arguments):
         ray_runs = getattr(sys.modules.get("ray"), "is_initialized", bool)()
         if ray_runs or threading.current_thread() is not threading.main_thread():
             print(arguments[0].decode(), file=log, flush=True)
+    if event == "import" and arguments[0] == "pandas":
+        print("pandas", file=log, flush=True)
 
 if "orchestrator.launch.driver_program" in sys.orig_argv:
     log = open(__file__ + ".log", "a")
@@ -180,7 +182,7 @@ if "orchestrator.launch.driver_program" in sys.orig_argv:
 
 def watch_imports(cli):
     """Gives a file of the variables that imports set in the drivers of later commands, while Ray's threads run. One of
-    those that reads the environment just then may crash."""
+    those that reads the environment just then may crash. It also names pandas, which would delay the first case."""
     (site := cli.folder / "watch").mkdir()
     (site / "sitecustomize.py").write_text(_WATCH_IMPORTS)
     cli.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), cli.env.get("PYTHONPATH")]))

@@ -155,7 +155,8 @@ def _table_in(dataset: Dataset, file: DataFile) -> pa.Table:
 
 
 def _joined(parts: Sequence[tuple[str, pa.Table]], sources: Sequence[DataFile], as_archive: bool) -> pa.Buffer:
-    table = pa.concat_tables([FILE_SCHEMA.empty_table(), *(rows for _, rows in parts)], promote_options="default")
+    every_column = pa.Table.from_batches([], FILE_SCHEMA)  # `empty_table` would import pandas
+    table = pa.concat_tables([every_column, *(rows for _, rows in parts)], promote_options="default")
     notes = {
         layout.PARTS_NOTE: json.dumps([[name, rows.num_rows] for name, rows in parts]),
         layout.SOURCES_NOTE: json.dumps([[file.name, file.size] for file in sources]),

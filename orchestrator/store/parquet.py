@@ -42,7 +42,7 @@ def encoded(table: pa.Table, notes: Mapping[str, str] | None = None, group_rows:
 def as_files(rows: Iterable[Row]) -> dict[str, pa.Buffer]:
     """By path, one new file for each run, host and accelerator among the rows."""
     groups = grouped(rows, itemgetter("run_id", "host", "accelerator"))
-    return {new_data_path(*place): encoded(_as_table(own)) for place, own in groups.items()}
+    return {new_data_path(*place): encoded(as_table(own)) for place, own in groups.items()}
 
 
 def append(dataset: Dataset, rows: Iterable[Row]) -> None:
@@ -50,9 +50,25 @@ def append(dataset: Dataset, rows: Iterable[Row]) -> None:
         dataset.write(path, content)
 
 
-def _as_table(rows: Iterable[Row]) -> pa.Table:
+def as_table(rows: Iterable[Row]) -> pa.Table:
     """By way of JSON: given Python's objects, Arrow imports pandas, which takes longer than a check."""
-    lines = "\n".join(json.dumps(row, default=datetime.isoformat) for row in rows).encode()
+    lines = "\n".join(map(_as_json, rows)).encode()
     parsing = pyarrow.json.ParseOptions(explicit_schema=FILE_SCHEMA, unexpected_field_behavior="ignore")
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
     return pyarrow.json.read_json(pa.BufferReader(lines), reading, parsing)
+
+
+def _as_json(row: Row) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    text = json.dumps(row, default=_as_plain)
+    if "NaN" in text or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
+
+
+def _as_plain(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if hasattr(value, "tolist"):  # one of NumPy's numbers
+        return value.tolist()
+    raise TypeError(f"a value of type {type(value).__name__} cannot be stored")

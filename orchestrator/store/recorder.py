@@ -120,20 +120,20 @@ def check_storable(cases: Sequence[Case], version: object) -> None:
         | {"case_name": case.name, "peak_gb_per_s": case.peak_gb_per_s, "message": case.skip or None}
         for case in cases
     ]
-    for name in declared[0] if declared else ():
-        _check_column(name, [row[name] for row in declared])
-    _check_column("family_version", [version])
+    if _why_unfit(rows := [*declared, {"family_version": version}]):
+        for name, value in (item for row in rows for item in row.items()):
+            if why := _why_unfit([{name: value}]):
+                raise ValueError(f"what it gives for the column `{name}` does not fit ({why})")
 
 
-def _check_column(name: str, values: list[Any]) -> None:
-    import pyarrow as pa
-
-    from orchestrator.store.parquet import FILE_SCHEMA
+def _why_unfit(rows: Sequence[Row]) -> str | None:
+    from orchestrator.store.parquet import as_table
 
     try:
-        pa.array(values, FILE_SCHEMA.field(name).type)
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise ValueError(f"what it gives for the column `{name}` does not fit ({error})") from None
+        as_table(rows)
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return None
 
 
 def _device_columns(host: str, found: Found) -> dict[str, Any]:

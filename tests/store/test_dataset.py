@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import duckdb
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -26,6 +27,13 @@ def test_odd_host_names_come_back_unchanged(tmp_path, hosts):
     dataset = Dataset(tmp_path)
     append(dataset, map(row, hosts))
     assert sorted(r["host"] for r in read(dataset)[0]) == sorted(hosts)
+
+
+def test_numbers_that_json_lacks_lose_no_row(tmp_path):
+    odd = {"noise": float("nan"), "speedup": float("inf"), "m": np.int64(3), "samples": [0.5, np.float32("nan")]}
+    append(dataset := Dataset(tmp_path), [row(**odd, message="the loss is NaN")])
+    (stored,), _ = read(dataset)
+    assert [stored[name] for name in (*odd, "message")] == [None, None, 3, [0.5, None], "the loss is NaN"]
 
 
 def test_pandas_and_duckdb_read_it_with_none_of_our_code(tmp_path):
