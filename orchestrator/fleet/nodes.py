@@ -22,5 +22,7 @@ def on_node(node_id: str | None) -> dict[str, Any]:
 @functools.cache
 def start_fork_server(node_id: str) -> Any:
     """Has the node import torch. Ray gives a task that waits for this one the same worker, and so the same server."""
-    start = ray.remote(num_cpus=0, max_retries=0, label_selector=on_node(node_id))(start_own_server)
-    return start.remote({MARK_VARIABLE: os.environ.get(MARK_VARIABLE)})
+    env = {MARK_VARIABLE: os.environ.get(MARK_VARIABLE)}
+    # The task has no arguments, since Ray imports Arrow at both ends before it passes any.
+    task = ray.remote(num_cpus=0, max_retries=0, label_selector=on_node(node_id))
+    return task(lambda: start_own_server(env)).remote()

@@ -16,6 +16,7 @@ from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.launch.attach import Cluster, join
 from orchestrator.launch.embedded import NUMPY_VARIABLES, embedded_ray, import_ray
+from orchestrator.launch.preload import importing_meanwhile
 from orchestrator.worker.processes import attach, await_log, await_turn
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ def main(request: bytes, cluster: Cluster | None, send: Callable[[object], None]
 def _ray(cluster: Cluster | None) -> contextlib.AbstractContextManager[Mapping[str, str | None]]:
     if not cluster:
         return embedded_ray(meanwhile=_import_our_own)
-    join(cluster)
+    with importing_meanwhile("pyarrow"):  # which Ray needs before it sends a task
+        join(cluster)
     return contextlib.nullcontext({})
 
 
