@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from orchestrator.causes import cause
-from orchestrator.checks.facts import Access, Check, HostFacts
-from orchestrator.hardware.pcie_paths import PciePath, paths_without_rdma
+from orchestrator.checks.facts import Check, HostFacts
+from orchestrator.hardware.pcie_paths import paths_without_rdma
 from orchestrator.model import Ending
 from orchestrator.words import count, some_of
 from tasks.spec import Fault
@@ -19,10 +19,6 @@ _NO_RDMA = cause(
     "adapters have no RDMA device",
     "load mlx5_ib and look for the driver's errors, or give `ports` in `expect` if they are not used",
 )
-
-
-def _read(access: Access) -> tuple[PciePath, ...]:
-    return paths_without_rdma(access.root)
 
 
 def _unusable(facts: HostFacts) -> list[str]:
@@ -41,4 +37,6 @@ def _applies(facts: HostFacts) -> bool:
     return bool(facts.readings.get(NAME)) or any(port.address for port in facts.ports)
 
 
-CHECK = Check(name=NAME, position=3, read=_read, judge=_judge, applies=_applies)
+CHECK = Check(
+    name=NAME, position=3, read=lambda access: paths_without_rdma(access.root), judge=_judge, applies=_applies
+)

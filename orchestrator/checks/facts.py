@@ -31,16 +31,21 @@ class Access:
 class HostFacts:
     machine: Machine
     read_at: float = 0  # seconds since the epoch
-    # The hardware that several checks look at.
     devices: tuple[Found, ...] = ()  # the accelerators, or else the CPUs
     gpus: tuple[GpuFacts, ...] = ()  # one for each card, however many slices it has
-    ports: tuple[Port, ...] = ()
-    paths: tuple[PciePath, ...] = ()
-    readings: Mapping[str, Any] = field(default_factory=dict)  # what each check read for itself, by its name
+    readings: Mapping[str, Any] = field(default_factory=dict)  # what each check has read, by its name
     unread: Mapping[str, str] = field(default_factory=dict)  # why, by the check whose source it is
     hung: Mapping[str, str] = field(default_factory=dict)  # the same for sources that gave no answer
     growth: Growth = field(default_factory=Growth)  # of the counters, since an earlier reading
     expected: Expectations = field(default_factory=dict)
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return self.readings.get("ports", ())
+
+    @property
+    def paths(self) -> tuple[PciePath, ...]:
+        return self.readings.get("pcie", ())
 
     @property
     def accelerators(self) -> list[Found]:

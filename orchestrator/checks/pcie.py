@@ -10,7 +10,7 @@ from orchestrator.checks.ports import fabric_ports
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.gpu_facts import has_pcie
 from orchestrator.hardware.pci import AMD, GENERATIONS, NVIDIA
-from orchestrator.hardware.pcie_paths import LinkEnd, PciePath
+from orchestrator.hardware.pcie_paths import LinkEnd, PciePath, read_paths
 from orchestrator.model import Ending
 from tasks.spec import Fault
 
@@ -140,6 +140,7 @@ def _link_faults(path: PciePath, lower: LinkEnd, upper: LinkEnd, facts: HostFact
 CHECK = Check(
     name="pcie",
     position=4,
+    read=lambda access: read_paths(access.root),
     judge=_judge,
     counters=lambda facts: {function.address: function.counters for path in facts.paths for function in path.functions},
     why_skipped=lambda facts: None if judged_paths(facts) else "sysfs shows no GPU or fabric adapter",

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.causes import RECABLE, cause
 from orchestrator.checks.counters import HOUR_S, MINUTE_S, Limit
 from orchestrator.checks.facts import Check, HostFacts
-from orchestrator.hardware.ports import Port
+from orchestrator.hardware.ports import Port, read_ports
 from orchestrator.model import Ending
 from orchestrator.words import some_of
 from tasks.spec import Fault
@@ -160,6 +160,7 @@ def _full_counters(port: Port) -> Iterator[Fault]:
 CHECK = Check(
     name="ports",
     position=3,
+    read=lambda access: read_ports(access.root),
     judge=_judge,
     counters=lambda facts: {port.name: port.counters for port in facts.ports},
     why_skipped=lambda facts: None if facts.ports else "sysfs shows no InfiniBand or RoCE port",

@@ -1,23 +1,21 @@
 """Reads all of a host's sources at once, each within a time limit."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checks.facts import Access, Check, HostFacts
+from orchestrator.checks.facts import Access, HostFacts
 from orchestrator.checks.registry import built_in
 from orchestrator.deadline import within
 from orchestrator.hardware import amd_health, nvidia_health, probe
 from orchestrator.hardware.found import Found
 from orchestrator.hardware.gpu_facts import GpuFacts
-from orchestrator.hardware.machine import Machine, read_machine
-from orchestrator.hardware.pcie_paths import read_paths
+from orchestrator.hardware.machine import read_machine
 from orchestrator.hardware.peaks import with_peak
-from orchestrator.hardware.ports import read_ports
 from tasks.spec import Device
 
 LIMIT_S = 15
@@ -27,58 +25,47 @@ SAVED_LOG_LIMIT_S = 300
 # Stands for a host whose devices cannot be asked what they are.
 ANY_CPU = Found(device=Device(device_id="cpu", kind="cpu", name="CPU", model="CPU"), resource="CPU")
 
-_Source = Callable[[], dict[str, Any]]  # gives fields of HostFacts
+_Cards = tuple[tuple[Found, ...], tuple[GpuFacts, ...]]
 
 
 def read_host(
-    root: Path = Path("/"), kernel_log: Path | None = None, limit_s: float = LIMIT_S, stuck: Collection[str] = ()
+    root: Path, kernel_log: Path | None = None, limit_s: float = LIMIT_S, stuck: Collection[str] = ()
 ) -> HostFacts:
     """`root` holds sys/, proc/ and dev/kmsg. Drivers and filesystems are asked only if it is the running kernel's.
     The sources in which an earlier reading is still `stuck` are left alone."""
     access = Access(root, read_machine(root), limit_s, kernel_log)
-    sources = _sources(access, built_in()) | {"gpu": lambda: _read_devices(root, access.machine, limit_s / 2)}
+    sources = {check.name: partial(check.read, access) for check in built_in() if check.read}
+    sources["gpu"] = partial(_read_devices, access)
     limits = dict.fromkeys(sources, limit_s) | {"gpu": _LIMITS_TO_WAKE_GPUS * limit_s}
     limits |= {"kernel-log": SAVED_LOG_LIMIT_S} if kernel_log else {}
     unread = dict.fromkeys(stuck, "an earlier reading of it has not returned")
-    sources = {name: read for name, read in sources.items() if name not in stuck}
     facts = _gather(HostFacts(machine=access.machine, devices=(ANY_CPU,), unread=unread), sources, limits)
     return _with_addresses_of_lost_cards(facts)
 
 
-def read_again(facts: HostFacts, root: Path = Path("/"), limit_s: float = LIMIT_S) -> HostFacts:
-    """With fresh counters. What hung is not asked twice."""
+def read_again(facts: HostFacts, root: Path, limit_s: float = LIMIT_S) -> HostFacts:
+    """With fresh counters."""
     access = Access(root, facts.machine, limit_s)
-    sources = _sources(access, [check for check in built_in() if check.counters])
+    sources = {check.name: partial(check.read, access) for check in built_in() if check.read and check.counters}
     if not any(gpu.trouble for gpu in facts.gpus):
-        sources["gpu"] = lambda: {"gpus": _read_gpus(root, facts.devices, limit_s / 2)}
-    answering = {name: read for name, read in sources.items() if facts.is_read(name)}
-    return _gather(facts, answering, dict.fromkeys(sources, limit_s))
+        sources["gpu"] = partial(_read_gpus, access, facts.devices)
+    return _gather(facts, sources, dict.fromkeys(sources, limit_s))
 
 
-def _sources(access: Access, checks: Sequence[Check]) -> dict[str, _Source]:
-    """By the check that each serves."""
-
-    def own_reading(check: Check) -> dict[str, Any]:
-        return {"readings": {check.name: check.read and check.read(access)}}
-
-    sources: dict[str, _Source] = {check.name: partial(own_reading, check) for check in checks if check.read}
-    sources["ports"] = lambda: {"ports": read_ports(access.root)}
-    sources["pcie"] = lambda: {"paths": read_paths(access.root)}
-    return sources
-
-
-def _gather(facts: HostFacts, sources: Mapping[str, _Source], limits_s: Mapping[str, float]) -> HostFacts:
-    with ThreadPoolExecutor(len(sources) or 1) as pool:
-        answers = {name: pool.submit(within, limits_s[name], read) for name, read in sources.items()}
+def _gather(facts: HostFacts, sources: Mapping[str, Callable[[], Any]], limits_s: Mapping[str, float]) -> HostFacts:
+    """Each source is named as the check that it serves. One that has failed or hung is not asked again."""
+    with ThreadPoolExecutor(len(sources)) as pool:
+        answers = {name: pool.submit(within, limits_s[name], sources[name]) for name in filter(facts.is_read, sources)}
+    readings, hung, unread = dict(facts.readings), dict(facts.hung), dict(facts.unread)
     for name, answer in answers.items():
         try:
-            fields = answer.result()
-            facts = replace(facts, readings={**facts.readings, **fields.pop("readings", {})}, **fields)
+            readings[name] = answer.result()
         except TimeoutError as error:
-            facts = replace(facts, hung={**facts.hung, name: str(error)})
+            hung[name] = str(error)
         except Exception as error:  # one source's surprise must not cost the others
-            facts = replace(facts, unread={**facts.unread, name: _why_unread(error)})
-    return replace(facts, read_at=time.time())
+            unread[name] = _why_unread(error)
+    devices, gpus = readings.pop("gpu", (facts.devices, facts.gpus))
+    return replace(facts, devices=devices, gpus=gpus, readings=readings, hung=hung, unread=unread, read_at=time.time())
 
 
 def _why_unread(error: Exception) -> str:
@@ -88,17 +75,18 @@ def _why_unread(error: Exception) -> str:
     return f"cannot read {error.filename} ({error.strerror}){cure}"
 
 
-def _read_devices(root: Path, machine: Machine, limit_s: float) -> dict[str, Any]:
-    devices: tuple[Found, ...] = (ANY_CPU,)
-    if machine.is_this_one:
-        *accelerators, cpu = probe.discover(root / "sys/bus/pci/devices", asks_cuda=False)
-        devices = tuple(replace(found, device=with_peak(found.device, {})) for found in accelerators or [cpu])
-    return {"devices": devices, "gpus": _read_gpus(root, devices, limit_s)}
+def _read_devices(access: Access) -> _Cards:
+    if not access.machine.is_this_one:
+        return _read_gpus(access, (ANY_CPU,))
+    *accelerators, cpu = probe.discover(access.root / "sys/bus/pci/devices", asks_cuda=False)
+    devices = (replace(found, device=with_peak(found.device, {})) for found in accelerators or [cpu])
+    return _read_gpus(access, tuple(devices))
 
 
-def _read_gpus(root: Path, devices: tuple[Found, ...], limit_s: float) -> tuple[GpuFacts, ...]:
+def _read_gpus(access: Access, devices: tuple[Found, ...]) -> _Cards:
     """Each card on its own, so that one that hangs is named."""
-    ras = {gpu.address: gpu for gpu in amd_health.read_ras(root)}
+    limit_s = access.limit_s / 2
+    ras = {gpu.address: gpu for gpu in amd_health.read_ras(access.root)}
     asked = (found for found in devices if not (found.problem and found.problem.is_ours))
     cards = {found.device.index: found for found in asked if found.resource == "GPU"}
 
@@ -117,7 +105,8 @@ def _read_gpus(root: Path, devices: tuple[Found, ...], limit_s: float) -> tuple[
 
     with ThreadPoolExecutor(len(cards) or 1) as pool:
         gpus = list(pool.map(read, cards))
-    return (*gpus, *(gpu for address, gpu in ras.items() if all(address != known.address for known in gpus)))
+    only_in_sysfs = (gpu for address, gpu in ras.items() if all(address != known.address for known in gpus))
+    return devices, (*gpus, *only_in_sysfs)
 
 
 def _with_addresses_of_lost_cards(facts: HostFacts) -> HostFacts:

@@ -83,9 +83,8 @@ def slurm_conf(text: str) -> Layer:
 
 def slurm_yaml(text: str) -> Layer:
     """Of several topologies of one kind, the cluster's default counts, or else the first."""
-    slurm = _Slurm()
+    slurm, listed = _Slurm(), _document(text)
     try:
-        listed = yaml.load(text, Loader=yaml.CBaseLoader)
         listed.sort(key=lambda each: str(each.get("cluster_default")).lower() != "true")
         for key, plural, kind in (
             ("tree", "switches", SWITCH),
@@ -94,10 +93,7 @@ def slurm_yaml(text: str) -> Layer:
         ):
             for each in next((topology[key][plural] for topology in listed if key in topology), ()):
                 slurm.add(1, kind, each[kind].strip(), each.get("nodes", "").strip(), each.get("children", "").strip())
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise cut_short(line, f"its YAML ends or breaks ({error.problem})") from None
-    except (yaml.YAMLError, AttributeError, LookupError, TypeError, RecursionError):
+    except (AttributeError, LookupError, TypeError):
         raise cut_short(1, "it is not laid out as Slurm's topology.yaml") from None
     return slurm.layer()
 
@@ -142,6 +138,9 @@ def _document(text: str) -> Any:
         return json.loads(text) if text.lstrip().startswith("{") else yaml.load(text, Loader=yaml.CBaseLoader)
     except json.JSONDecodeError as error:
         raise cut_short(error.lineno, f"its JSON ends or breaks ({error.msg})") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise cut_short(line, f"its YAML ends or breaks ({error.problem})") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise cut_short(1, "its YAML or JSON breaks") from None
 
