@@ -37,9 +37,10 @@ def configuration(blocks: int, threads: int, shared_bytes: int, starts_early: bo
 def tensor_map(matrix: torch.Tensor, box_rows: int, box_columns: int) -> Any:
     """Tells TMA how to move boxes of a matrix, swizzled in rows of 128 bytes."""
     rows, columns = matrix.shape
+    element = "BFLOAT16" if matrix.dtype == torch.bfloat16 else f"UINT{8 * matrix.itemsize}"  # it matters to a sum
     return call(
         cuda.cuTensorMapEncodeTiled,
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * matrix.itemsize}"),
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         2,
         matrix.data_ptr(),
         [cuda.cuuint64_t(columns), cuda.cuuint64_t(rows)],

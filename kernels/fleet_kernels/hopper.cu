@@ -16,7 +16,7 @@
 // - The L2 cache is told to keep only what the next wave begins with, and each GPC stays with the same rows of A.
 // - The set-up, and the first slices' way from memory, overlap the end of the stream's previous kernel.
 //
-// hopper.py puts the macros, hopper_ptx.cuh, hopper_schedule.cuh and the wgmma instructions in front of this file.
+// hopper.py puts the macros, the headers hopper_*.cuh and the wgmma instructions in front of this file.
 
 constexpr int ROW_BYTES = 128, CONSUMER_WARPS = 8;
 constexpr int TILE_N = 256, TILE_K = ROW_BYTES / INPUT_BYTES, HALF_N = TILE_N / 2;
@@ -58,15 +58,16 @@ __device__ __forceinline__ u64 when_not_kept() { return KEEP_IN_L2 ? evict_first
 
 // The L2 cache is coherent, so it may fetch the first slices while the previous kernel can still write to them.
 // About eight clusters share each slice, and one of them asks.
-__device__ __forceinline__ void prefetch_slices(const TensorMap& a, const TensorMap& b, Tile tile, int slices) {
+__device__ __forceinline__ void prefetch_slices(const TensorMap& a, const TensorMap& b, Epilogue epilogue, Tile tile,
+                                                int slices) {
   const int slice = (tile.row / (CLUSTER * TILE_M) + tile.column / TILE_N) % 8;
   if (slice >= min(slices, PREFETCHED)) return;
   tma_prefetch(a, tile.row, slice * TILE_K, when_not_kept());
-  tma_prefetch(b, tile.column + rank() * share_of_b(TILE_N), slice * TILE_K, when_not_kept());
+  tma_prefetch(b, epilogue.row_of_b(tile, rank() * share_of_b(TILE_N)), slice * TILE_K, when_not_kept());
 }
 
 __device__ __forceinline__ void produce(const TensorMap& a, const TensorMap& wide_b, const TensorMap& tail_b,
-                                        const Schedule& schedule, Tile next) {
+                                        const Schedule& schedule, Epilogue epilogue, Tile next) {
   Stage stage;
   const u64 keep = evict_normally(), drop = when_not_kept();
 #pragma unroll 1
@@ -83,7 +84,7 @@ __device__ __forceinline__ void produce(const TensorMap& a, const TensorMap& wid
       barrier_wait(stage.emptied(), stage.parity ^ 1);
       barrier_expect(stage.filled(), A_BYTES + CLUSTER * b_rows * ROW_BYTES);
       await_previous_kernel();  // as late as can be; it costs nothing once that has ended
-      tma_load<CLUSTER>(stage.b() + b_first * ROW_BYTES, b, tile.column + b_first, k, stage.filled(), for_b);
+      tma_load<CLUSTER>(stage.b() + b_first * ROW_BYTES, b, epilogue.row_of_b(tile, b_first), k, stage.filled(), for_b);
       tma_load<1>(stage.a(), a, tile.row, k, stage.filled(), for_a);
       if (left == min(schedule.slices, SLACK)) {
         if (KEEP_PACE) schedule.report_tile();
@@ -104,6 +105,7 @@ __device__ __forceinline__ int swizzled(int row, int byte) { return row * ROW_BY
 struct Consumer {
   const TensorMap& c;
   const Schedule& schedule;
+  const Epilogue epilogue;
   const int warp;
   Stage stage;
   // A finished tile, piece by piece: for every 8 columns, a pair in row lane / 4 of the warp's 16 rows, and the pair
@@ -125,17 +127,40 @@ struct Consumer {
     for (int byte = 0; byte < ROW_BYTES; byte += 32) {
       const int r = words(piece * PIECE_N) + byte / 8;
       if constexpr (OUTPUT_BYTES == 2) {
-        const u32 to = staging + swizzled(lane() % 16, byte + lane() / 16 * 16);
-        stmatrix(to, result[r], result[r + 1], result[r + 2], result[r + 3]);
+        const int repeated = ADDS ? words(piece * PIECE_N - column_of(piece, width)) : 0;  // they must add nothing
+        auto word = [&](int i) { return byte / 8 + i < repeated ? 0 : epilogue.scaled(result[r + i]); };
+        stmatrix(staging + swizzled(lane() % 16, byte + lane() / 16 * 16), word(0), word(1), word(2), word(3));
       } else {
         const u32 to = staging + swizzled(lane() / 4, byte + lane() % 4 * 8);
         store_pair(to, result[r], result[r + 1]);
         store_pair(to + 8 * ROW_BYTES, result[r + 2], result[r + 3]);
       }
     }
+    send(tile.row, tile.column + column_of(piece, width), staging);
+  }
+
+  // A gated tile gives half as many columns. They are staged a quarter at a time, and sent when they fill a piece.
+  __device__ __forceinline__ void store_gated_quarter(Tile tile, int quarter) {
+    constexpr int COLUMNS = HALF_N / 4, QUARTERS_IN_A_PIECE = ROW_BYTES / (COLUMNS * INPUT_BYTES);
+    const int place = quarter % QUARTERS_IN_A_PIECE, first = words(quarter * COLUMNS);
+    auto word = [&](int i) { return epilogue.gated(result[first + i], result[first + i + words(HALF_N)]); };
+#pragma unroll
+    for (int i = 0; i < words(COLUMNS); i += INPUT_BYTES == 2 ? 4 : 1) {
+      const int byte = (place * COLUMNS + i / 2 * 8) * INPUT_BYTES;
+      if constexpr (INPUT_BYTES == 2) {
+        const u32 to = own_piece() + swizzled(lane() % 16, byte + lane() / 16 * 16);
+        stmatrix(to, word(i), word(i + 1), word(i + 2), word(i + 3));
+      } else {
+        store_half_word(own_piece() + swizzled(lane() / 4 + i % 2 * 8, byte + lane() % 4 * 2), word(i));
+      }
+    }
+    if (place == QUARTERS_IN_A_PIECE - 1) send(tile.row, tile.column / 2 + (quarter - place) * COLUMNS, own_piece());
+  }
+
+  __device__ __forceinline__ void send(int tile_row, int column, u32 staging) const {
     fence_for_tma();
     __syncwarp();
-    if (lane() == 0) tma_store(c, tile.row + 16 * warp, tile.column + column_of(piece, width), staging);
+    if (lane() == 0) tma_store<ADDS>(c, tile_row + 16 * warp, column, staging);
   }
 
   __device__ __forceinline__ void store_held(int first, int end) {
@@ -144,7 +169,11 @@ struct Consumer {
     for (int piece = first; piece < end; ++piece) {
       if (piece * PIECE_N >= width) break;
       tma_store_wait<0>();
-      store_piece(schedule.tile(held_wave), width, piece, own_piece());
+      if constexpr (GATED) {
+        store_gated_quarter(schedule.tile(held_wave), piece);
+      } else {
+        store_piece(schedule.tile(held_wave), width, piece, own_piece());
+      }
     }
   }
 
@@ -246,7 +275,12 @@ struct Consumer {
     for (; schedule.is_wide(wave); ++wave) hold_tile<TILE_N>(wave);
 #pragma unroll 1
     for (int i = 1; i < TAIL_WAVES; ++i, ++wave) hold_tile<TAIL_N>(wave);
-    last_tile<TAIL_N>(schedule.tile(wave));
+    if constexpr (GATED) {  // it needs both halves of the tile at once
+      hold_tile<TILE_N>(wave);
+      store_held(0, HELD);
+    } else {
+      last_tile<TAIL_N>(schedule.tile(wave));
+    }
     tma_store_wait<0>();
   }
 };
@@ -254,7 +288,7 @@ struct Consumer {
 extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 128, 1) __cluster_dims__(CLUSTER, 1, 1)
 gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap wide_b,
      const __grid_constant__ TensorMap tail_b, const __grid_constant__ TensorMap c, const Tile* tiles,
-     const int* first_seat_of_sm, Counters* counters, int waves, int slices,
+     const int* first_seat_of_sm, Counters* counters, int waves, int slices, Epilogue epilogue,
      const __grid_constant__ FirstWave first_wave) {
   const u32 seat_barrier = shared_address(SEAT_AT);
   const Schedule schedule{first_wave, tiles, counters, waves, slices, seat_barrier, seat_barrier + 8};
@@ -275,15 +309,15 @@ gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap wide
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     const int job = warp - CONSUMER_WARPS;
     const Tile first = schedule.tile(0);
-    if (job == 1 && PREFETCH && elect_one()) prefetch_slices(a, wide_b, first, slices);
+    if (job == 1 && PREFETCH && elect_one()) prefetch_slices(a, wide_b, epilogue, first, slices);
     if (job == 2 && elect_one()) prefetch_map(wide_b), prefetch_map(a), prefetch_map(tail_b), prefetch_map(c);
     await_barriers();
-    if (job == 0 && elect_one()) produce(a, wide_b, tail_b, schedule, first);
+    if (job == 0 && elect_one()) produce(a, wide_b, tail_b, schedule, epilogue, first);
     if (job == 3 && schedule.has_seats() && elect_one()) schedule.take_seat(first_seat_of_sm);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     await_barriers();
-    Consumer consumer{c, schedule, warp};
+    Consumer consumer{c, schedule, epilogue, warp};
     consumer.run();
   }
 }

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+import struct
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -63,7 +64,20 @@ class Techniques:
 ALL = Techniques()
 
 
-def source(dtype: str, tail_width: int, using: Techniques = ALL, tail_waves: int = 1) -> str:
+class Epilogue(NamedTuple):
+    """What becomes of a product of bf16 or fp8. To `gate` is SwiGLU, with the first half of B's rows as the gates; its
+    output has the inputs' type, and its width must be a multiple of 128."""
+
+    operation: Literal["store", "add", "gate"] = "store"
+    is_scaled: bool = False  # by a power of two, before that
+
+
+PLAIN = Epilogue()
+
+
+def source(
+    dtype: str, tail_width: int, using: Techniques = ALL, tail_waves: int = 1, epilogue: Epilogue = PLAIN
+) -> str:
     product = _PRODUCTS[dtype]
     sum_type = "int" if product.types.accumulator == "int32" else "float"
     macros = {
@@ -84,10 +98,13 @@ def source(dtype: str, tail_width: int, using: Techniques = ALL, tail_waves: int
         "KEEP_IN_L2": using.keep_in_l2,
         "PREFETCH": using.prefetch,
         "ROWS_BY_GPC": using.rows_by_gpc,
+        "ADDS": epilogue.operation == "add",
+        "GATED": epilogue.operation == "gate",
+        "SCALED": epilogue.is_scaled,
     }
     halves = {TILE_N // 2, tail_width - TILE_N // 2} if tail_width >= 192 else set()  # in which the last tile ends
     instructions = "".join(_wgmma(product, sum_type, width) for width in sorted({TILE_N, tail_width, *halves}))
-    headers = nvrtc.text_of("hopper_ptx.cuh") + nvrtc.text_of("hopper_schedule.cuh")
+    headers = "".join(nvrtc.text_of(f"hopper_{name}.cuh") for name in ("ptx", "schedule", "epilogue"))
     return nvrtc.defines(macros) + headers + instructions + nvrtc.text_of("hopper.cu")
 
 
@@ -107,33 +124,53 @@ __device__ __forceinline__ void wgmma({sum_type} (&sums)[{count}], u64 a, u64 b,
 """
 
 
-def build(m: int, n: int, dtype: str, sms: int, using: Techniques = ALL) -> nvrtc.Binary:
-    """The kernel for that output on a card with that many SMs. It needs no card."""
+def build(m: int, n: int, dtype: str, sms: int, using: Techniques = ALL, epilogue: Epilogue = PLAIN) -> nvrtc.Binary:
+    """The kernel for M rows of A and N of B on a card with that many SMs. It needs no card."""
+    using = _suited(using, epilogue)
     plan = _plan(m, n, dtype, sms, using)
-    return nvrtc.build(source(dtype, plan.tail_width, using, plan.tail_waves), ARCH)
+    return nvrtc.build(source(dtype, plan.tail_width, using, plan.tail_waves, epilogue), ARCH)
+
+
+def _suited(using: Techniques, epilogue: Epilogue) -> Techniques:
+    """In a gated product, one block of a cluster loads a whole tile's gates, and the other what they gate."""
+    return replace(using, multicast=True, narrow_tail=False) if epilogue.operation == "gate" else using
+
+
+class Kernel:
+    """It waits for the card only as it is made, so `bind` may be called while a CUDA graph is recorded. Its launches
+    share their counters, and so must go to one stream."""
+
+    def __init__(
+        self, m: int, n: int, dtype: str, device: torch.device, using: Techniques = ALL, epilogue: Epilogue = PLAIN
+    ) -> None:
+        self._using = _suited(using, epilogue)
+        problem = (m, n, dtype, torch.cuda.get_device_properties(device).multi_processor_count, self._using)
+        self._plan, self._tables = _plan(*problem), _tables_on(device, *problem)
+        self._function = driver.load(build(*problem, epilogue).cubin, SHARED_BYTES, device.index)
+        self._counters = torch.zeros(2 + MOST_SMS, dtype=torch.int32, device=device)
+
+    def bind(self, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, scale: float = 1) -> driver.Launch:
+        plan, tables, cluster = self._plan, self._tables, self._using.cluster
+        shares_of_b = [8 * math.ceil(width / (8 * cluster)) for width in (TILE_N, plan.tail_width)]
+        tile_k = ROW_BYTES // a.itemsize
+        arguments = (
+            driver.tensor_map(a, TILE_M, tile_k),
+            *(driver.tensor_map(b, rows, tile_k) for rows in shares_of_b),
+            driver.tensor_map(c, PIECE_ROWS, ROW_BYTES // c.itemsize),
+            tables.tiles,
+            tables.first_seat_of_sm,
+            self._counters,
+            len(plan.waves),
+            math.ceil(a.shape[1] / tile_k),
+            struct.pack("fi", scale, len(b) // 2),
+            tables.first_wave,
+        )
+        config = driver.configuration(cluster * len(plan.waves[0]), THREADS, SHARED_BYTES, self._using.start_early)
+        return driver.Launch(self._function, config, arguments, mapped=(a, b, c))
 
 
 def bind(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, types: Types, using: Techniques = ALL) -> driver.Launch:
-    (m, k), n = a.shape, len(b)
-    sms = torch.cuda.get_device_properties(a.device).multi_processor_count
-    problem = (m, n, types.input, sms, using)
-    plan, tables = _plan(*problem), _tables_on(a.device, *problem)
-    function = driver.load(build(*problem).cubin, SHARED_BYTES, a.device.index)
-    shares_of_b = [8 * math.ceil(width / (8 * using.cluster)) for width in (TILE_N, plan.tail_width)]
-    tile_k = ROW_BYTES // a.itemsize
-    arguments = (
-        driver.tensor_map(a, TILE_M, tile_k),
-        *(driver.tensor_map(b, rows, tile_k) for rows in shares_of_b),
-        driver.tensor_map(c, PIECE_ROWS, ROW_BYTES // c.itemsize),
-        tables.tiles,
-        tables.first_seat_of_sm,
-        torch.zeros(2 + MOST_SMS, dtype=torch.int32, device=a.device),  # the counters
-        len(plan.waves),
-        math.ceil(k / tile_k),
-        tables.first_wave,
-    )
-    config = driver.configuration(using.cluster * len(plan.waves[0]), THREADS, SHARED_BYTES, using.start_early)
-    return driver.Launch(function, config, arguments, mapped=(a, b, c))
+    return Kernel(len(a), len(b), types.input, a.device, using).bind(a, b, c)
 
 
 @functools.lru_cache(maxsize=16)

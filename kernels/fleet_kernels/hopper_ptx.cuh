@@ -104,11 +104,18 @@ __device__ __forceinline__ void tma_prefetch(const TensorMap& map, int row, int 
                ::"l"(&map), "r"(column), "r"(row), "l"(policy));
 }
 
-// The kernel never reads what it stores, so the L2 cache may drop that first.
+// Stores a box, or adds it to what is there. The kernel never reads it, so the L2 cache may drop that first.
+template <bool IS_ADDED>
 __device__ __forceinline__ void tma_store(const TensorMap& map, int row, int column, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
-               "cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(column), "r"(row), "r"(from), "l"(evict_first()) : "memory");
+  if constexpr (IS_ADDED) {
+    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group.L2::cache_hint"
+                 " [%0, {%1, %2}], [%3], %4;"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(from), "l"(evict_first()) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(from), "l"(evict_first()) : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Waits until this warp's stores, but for the latest few, have read their shared memory.
@@ -128,6 +135,10 @@ __device__ __forceinline__ void stmatrix(u32 to, u32 r0, u32 r1, u32 r2, u32 r3)
 
 __device__ __forceinline__ void store_pair(u32 to, u32 r0, u32 r1) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(r0), "r"(r1) : "memory");
+}
+
+__device__ __forceinline__ void store_half_word(u32 to, u32 word) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"((unsigned short)word) : "memory");
 }
 
 // A thread's i-th 32 bits of output: two sums rounded, or one whole sum. Being volatile, it follows the wait for them.

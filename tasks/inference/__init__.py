@@ -77,7 +77,9 @@ def _why_not(dtype: str, device: Device) -> str | None:
 def warm_up(cases: list[InferenceCase], device: Device) -> None:
     from transformers import LlamaForCausalLM  # noqa: F401
 
-    from tasks.inference import workload  # noqa: F401
+    from tasks.inference.workload import compile_ahead
+
+    compile_ahead(cases, device)
 
 
 def rehearse(cases: list[InferenceCase], device: Device, away: Away) -> None:

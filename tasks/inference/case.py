@@ -11,3 +11,7 @@ class InferenceCase(Case):
     is_decode: bool
     batch: int
     tokens: int  # of each prompt
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch * (1 if self.is_decode else self.tokens)

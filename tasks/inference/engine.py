@@ -1,5 +1,6 @@
 """Our own inference of a Llama on an NVIDIA GPU. It shares the weights of the transformers model that checks it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,47 +8,9 @@ import torch
 from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from fleet_kernels.decoder import cached_attention, rows, vector_product
+from fleet_kernels.decoder import cached_attention, rows
+from tasks.inference.products import FP8, ByLibrary, Matrix, Products
 from tasks.shared.attention import fastest_first
-
-FP8 = torch.float8_e4m3fn
-
-
-class Matrix:
-    """The weights of linear layers that take the same input. In fp8 they have one scale, and their inputs none, since
-    those are near 1 in size."""
-
-    def __init__(self, linears: list[torch.nn.Linear], is_fp8: bool) -> None:
-        self.weight, self.scale = _joined(linears), 1.0
-        if is_fp8:
-            self.scale = torch.linalg.vector_norm(self.weight, torch.inf).item() / torch.finfo(FP8).max
-            self.weight = (self.weight / self.scale).to(FP8)
-            self._scales = [torch.tensor(each, device=self.weight.device) for each in (1.0, self.scale)]
-
-    def times(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self.weight.dtype == FP8:
-            return torch._scaled_mm(inputs, self.weight.T, *self._scales, out_dtype=torch.bfloat16, use_fast_accum=True)
-        return inputs @ self.weight.T
-
-    def add_to(self, stream: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor | None:
-        """Where the library cannot add the product to the stream, it is returned for the next kernel to add."""
-        if self.weight.dtype == FP8:
-            return self.times(inputs)
-        stream.addmm_(inputs, self.weight.T)
-        return None
-
-    def times_one(self, token: torch.Tensor, **fused: Any) -> torch.Tensor:
-        return vector_product.multiply(self.weight, self.scale, token, **fused)
-
-
-def _joined(linears: list[torch.nn.Linear]) -> torch.Tensor:
-    """The layers' own weights become views of it, so that the model is in memory once."""
-    if len(linears) == 1:
-        return linears[0].weight.data
-    whole = torch.cat([linear.weight.data for linear in linears])
-    for linear, part in zip(linears, whole.split([linear.out_features for linear in linears]), strict=True):
-        linear.weight.data = part
-    return whole
 
 
 @dataclass(frozen=True)
@@ -72,8 +35,10 @@ def suits(config: Any, capability: tuple[int, int]) -> bool:
 class Engine:
     name = "fleetmark"
 
-    def __init__(self, model: Any, is_fp8: bool, batch: int, room: int) -> None:
-        """The cache has `room` for so many tokens of each of `batch` sequences."""
+    def __init__(self, model: Any, is_fp8: bool, batch: int, room: int, products: Mapping[int, Products]) -> None:
+        """The cache has `room` for so many tokens of each of `batch` sequences. `products` are by a step's number of
+        tokens, and any other step takes the library's."""
+        self._products = products
         config, decoder = model.config, model.model
         self._embedding, self._gain, self._head = (
             decoder.embed_tokens,
@@ -136,16 +101,17 @@ class Engine:
         return cached_attention.attend(qkv, cos, sin, keys, values, position, dtype)
 
     def _forward(self, tokens: torch.Tensor, attend: Any) -> torch.Tensor:
+        products = self._products.get(tokens.numel(), ByLibrary())
         stream, update = self._embedding(tokens.flatten()), None
         for layer, cache in zip(self._layers, self._cache, strict=True):
             normal = rows.normalise(stream, update, layer.attention_gain, self._epsilon, self._dtype)
-            mixed = attend(layer.qkv.times(normal).unflatten(1, (-1, self._size)), cache)
-            update = layer.output.add_to(stream, mixed)
+            mixed = attend(products.plain(layer.qkv, normal).unflatten(1, (-1, self._size)), cache)
+            update = products.add(layer.output, mixed, stream)
             normal = rows.normalise(stream, update, layer.mlp_gain, self._epsilon, self._dtype)
-            update = layer.down.add_to(stream, rows.gate(layer.gate_and_up.times(normal), self._dtype))
+            update = products.add(layer.down, products.gated(layer.gate_and_up, normal), stream)
         last = slice(tokens.shape[1] - 1, None, tokens.shape[1])
-        stream = (stream[last] if update is None else stream[last] + update[last]).contiguous()
-        return self._head.times(rows.normalise(stream, None, self._gain, self._epsilon, stream.dtype))
+        stream, update = stream[last].contiguous(), None if update is None else update[:, last].contiguous()
+        return self._head.times(rows.normalise(stream, update, self._gain, self._epsilon, stream.dtype))
 
     def _decode_one(self, token: torch.Tensor, position: int) -> torch.Tensor:
         """One token needs no tensor cores, so all but attention is fused into the products. It stays in 16 bits."""

@@ -44,7 +44,7 @@ def workload(case: InferenceCase, device: Device) -> Workload:
         check=logits.check,
         flops=(sizes.decode_flops if case.is_decode else sizes.prefill_flops)(case.batch, case.tokens),
         bytes=sizes.weight_bytes(case.dtype or "") + cache_bytes if case.is_decode else None,
-        items=case.batch * (1 if case.is_decode else case.tokens),
+        items=case.step_tokens,
         details=lambda: {"engine": runner.name, "cuda_graph": uses_graph, "logit_error": logits.error},
     )
 
@@ -129,10 +129,13 @@ def _reference(model: Any, text: torch.Tensor) -> torch.Tensor:
 
 def _runner(case: InferenceCase, model: Any, device: Device) -> Any:
     if device.kind == "cuda" and case.dtype != "fp32":
-        from tasks.inference import engine
+        from tasks.inference import engine, products
 
         if engine.suits(model.config, device.capability):
-            return engine.Engine(model, case.dtype == "fp8", case.batch, case.tokens + case.is_decode)
+            fastest = {
+                case.step_tokens: products.fastest(model.config, case.dtype or "", case.step_tokens, model.device)
+            }
+            return engine.Engine(model, case.dtype == "fp8", case.batch, case.tokens + case.is_decode, fastest)
     if case.dtype == "fp8":
         raise Unsupported("fp8 is measured only on models that are built like Llama")
     return Library(model, case.batch)
@@ -153,6 +156,16 @@ def _recorded_if_possible(step: Callable[[], torch.Tensor], device: Device) -> t
     with graphs.noting_waits() as waits:
         step()
     return (step, False) if waits else (graphs.Recorded(step), True)
+
+
+def compile_ahead(cases: list[InferenceCase], device: Device) -> None:
+    for case in cases:
+        if case.model in BUILT_IN and device.kind == "cuda":
+            from tasks.inference import products
+
+            products.compile_ahead(
+                _config(case.model), case.dtype or "", case.step_tokens, device.capability, device.cores or 0
+            )
 
 
 @torch.no_grad()

@@ -1,21 +1,10 @@
 """The cases that run the kernels of `check --active`, on NVIDIA cards."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 
-from fleet_kernels.variants import CannotRun
 from tasks.integrity.case import PatternCase
-from tasks.spec import Device, Unavailable, Workload, WrongResult
-
-
-@contextlib.contextmanager
-def _unavailable_without_nvrtc() -> Iterator[None]:
-    try:
-        yield
-    except CannotRun as error:
-        raise Unavailable(str(error)) from error
+from tasks.shared.compiling import unavailable_without_tools
+from tasks.spec import Device, Workload, WrongResult
 
 
 def compile_for(device: Device) -> None:
@@ -25,7 +14,7 @@ def compile_for(device: Device) -> None:
         kernels.binary("sm_{}{}".format(*device.capability))
 
 
-@_unavailable_without_nvrtc()
+@unavailable_without_tools()
 def sms() -> Workload:
     from fleet_kernels.selftest.card import Card
     from fleet_kernels.selftest.sm import SmTest
@@ -43,7 +32,7 @@ def sms() -> Workload:
     return Workload(step=test.run, check=check, flops=test.flops, details=lambda: details)
 
 
-@_unavailable_without_nvrtc()
+@unavailable_without_tools()
 def patterns(case: PatternCase) -> Workload:
     from fleet_kernels.selftest.card import Card
     from fleet_kernels.selftest.patterns import Patterns, whole_pages

@@ -1,20 +1,20 @@
 """A case of the `kernels` family as work for torch: its operands, its kernel and its check."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from fleet_kernels import gemm
-from fleet_kernels.variants import VARIANTS, CannotRun, Shape, Types
+from fleet_kernels.variants import VARIANTS, Shape, Types
 from tasks.kernels.case import KernelCase, moved_bytes
 from tasks.kernels.check import EXACT, check_product, tolerance_for
+from tasks.shared.compiling import unavailable_without_tools
 from tasks.shared.torch_products import copies_beyond_cache
-from tasks.spec import Away, Device, Unavailable, Unsupported, Workload
+from tasks.spec import Away, Device, Unsupported, Workload
 
 Bind = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Callable[[], object]]
 
@@ -29,7 +29,7 @@ def workload(case: KernelCase, device: Device, bind: Bind | None = None) -> Work
     torch.manual_seed(0)  # so that a kernel and its baseline get the same inputs
     copies = copies_beyond_cache(moved_bytes(case.shape, case.types), device)
     all_operands = [operands(case.shape, case.types, case.pattern, device.torch_device) for _ in range(copies)]
-    with _unavailable_without_tools():
+    with unavailable_without_tools():
         rotation = itertools.cycle([(bind(*each), each) for each in all_operands])
     tolerance = tolerance_for(case.types, k, case.pattern, case.rtol, case.atol)
     latest, shares_of_tolerance = all_operands[0], []
@@ -37,7 +37,7 @@ def workload(case: KernelCase, device: Device, bind: Bind | None = None) -> Work
     def step() -> None:
         nonlocal latest
         launch, latest = next(rotation)
-        with _unavailable_without_tools():  # Triton builds at its first launch
+        with unavailable_without_tools():  # Triton builds at its first launch
             launch()
 
     def check() -> None:
@@ -71,14 +71,6 @@ def compile_triton(case: KernelCase, away: Away) -> None:
     launch = triton_gemm.bind(*operands(case.shape, case.types, case.pattern, "cuda"), is_idle=True)
     with away():
         launch()
-
-
-@contextlib.contextmanager
-def _unavailable_without_tools() -> Iterator[None]:
-    try:
-        yield
-    except CannotRun as error:
-        raise Unavailable(str(error)) from error
 
 
 def operands(shape: Shape, types: Types, pattern: str, where: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

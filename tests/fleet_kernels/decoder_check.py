@@ -4,9 +4,10 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tasks.inference.engine import Engine
+from tasks.inference.products import OfFewTokens
 
 
-def errors_of_the_decoder(torch_device, dtype, is_fp8=False, layers=2):
+def errors_of_the_decoder(torch_device, dtype, is_fp8=False, layers=2, few=False):
     """Relative, of the logits: after a prompt, and after one and two more tokens, for each model and batch."""
     torch.manual_seed(0)
     for heads, kv_heads, batch, tokens in ((6, 2, 1, 66), (2, 2, 3, 5)):
@@ -22,7 +23,7 @@ def errors_of_the_decoder(torch_device, dtype, is_fp8=False, layers=2):
         for gain in (each for each in model.parameters() if each.ndim == 1):
             gain.uniform_(0.5, 1.5)
         text = torch.randint(37, (batch, tokens + 2), device=torch_device)
-        engine = Engine(model, is_fp8, batch, tokens + 2)
+        engine = Engine(model, is_fp8, batch, tokens + 2, dict.fromkeys([batch, 15], OfFewTokens()) if few else {})
         logits = [engine.prefill(text[:, :tokens])]
         logits += [engine.decode(text[:, [position]], position) for position in (tokens, tokens + 1)]
         for ours, expected in zip(logits, model(text).logits[:, -3:].float().unbind(1), strict=True):

@@ -13,6 +13,7 @@ head.ROWS, head.BAND = 8, 2  # so that the last band is a short one
 layer_norm._PROGRAMS = 2  # so that each sums several steps
 print(max(errors_of_gpt2("cpu", torch.float16, width=64, batch=1, sequence=19).values()))
 print(max(errors_of_the_decoder("cpu", torch.float16, layers=1)))
+print(max(errors_of_the_decoder("cpu", torch.float16, layers=1, few=True)))
 
 weight, token = torch.randn(5, 2600).half(), torch.randn(1, 2600).half()  # longer than two tiles
 expected = token.float() @ weight.float().T

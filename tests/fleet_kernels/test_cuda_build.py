@@ -64,6 +64,15 @@ def test_the_hopper_kernel_has_no_spills_and_keeps_its_products_asynchronous(dty
         assert instruction in code
 
 
+@pytest.mark.parametrize(
+    ("dtype", "operation", "instruction"), [("bf16", "add", "UTMAREDG"), ("fp8", "gate", "MUFU.TANH")]
+)
+def test_an_epilogue_costs_the_hopper_kernel_no_spills(dtype, operation, instruction, tmp_path):
+    binary = hopper.build(8192, 4096, dtype, 132, epilogue=hopper.Epilogue(operation, is_scaled=True))
+    assert NO_SPILLS in binary.log and "serialized" not in binary.log
+    assert instruction in disassemble(binary, tmp_path)
+
+
 def test_a_card_that_is_newer_than_the_compiler_is_named():
     with pytest.raises(CannotRun, match="NVRTC does not know sm_990"):
         nvrtc.build("", "sm_990")

@@ -13,7 +13,7 @@ from tests.support import PROJECT
 def test_logits_and_gradients_agree_in_the_interpreter():
     command, env = [sys.executable, "-m", "tests.fleet_kernels.interpreted_models"], {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, cwd=PROJECT, env=os.environ | env, capture_output=True, text=True)
-    assert [float(error) < 0.005 for error in done.stdout.split()] == [True] * 3, done.stdout + done.stderr
+    assert [float(error) < 0.005 for error in done.stdout.split()] == [True] * 4, done.stdout + done.stderr
 
 
 @pytest.mark.gpu
@@ -21,10 +21,11 @@ def test_logits_and_gradients_agree_in_the_interpreter():
     ("dtype", "is_fp8", "most"),
     [(torch.float16, False, 0.003), (torch.bfloat16, False, 0.02), (torch.bfloat16, True, 0.15)],
 )
-def test_the_decoders_logits_agree_on_the_gpu(dtype, is_fp8, most):
+@pytest.mark.parametrize("few", [False, True])
+def test_the_decoders_logits_agree_on_the_gpu(dtype, is_fp8, most, few):
     from tests.fleet_kernels.decoder_check import errors_of_the_decoder
 
-    assert max(errors_of_the_decoder("cuda", dtype, is_fp8)) < most
+    assert max(errors_of_the_decoder("cuda", dtype, is_fp8, few=few)) < most
 
 
 @pytest.mark.gpu

@@ -64,6 +64,25 @@ def test_the_hopper_kernel_is_exact_however_its_waves_and_slices_end(name, shape
         check(binder(name), (*shape, k), VARIANTS[name].types[0], "signs")
 
 
+@pytest.mark.parametrize("operation", ["store", "add", "gate"])
+@pytest.mark.parametrize("name", HOPPER[:2])
+def test_the_hopper_kernel_scales_adds_and_gates(name, operation):
+    binder(name)
+    types, epilogue = VARIANTS[name].types[0], hopper.Epilogue(operation, is_scaled=True)
+    for shape in [(1001, 512, 144), (2300, 2304, 2064), (8192, 4096, 400)]:  # the last ends in tiles of 200 columns
+        a, b, c = operands(shape, types, "signs", "cuda")
+        expected = ((a.float() @ b.float().T) / 16).bfloat16()
+        if operation == "add":
+            expected += c.normal_()
+        elif operation == "gate":
+            gates, ups = expected.float().chunk(2, 1)
+            expected = torch.nn.functional.silu(gates) * ups
+            c = torch.full_like(expected, torch.nan).to(a.dtype)
+        hopper.Kernel(*shape[:2], types.input, a.device, epilogue=epilogue).bind(a, b, c, 1 / 16)()
+        rounding, tanh_error = (torch.finfo(c.dtype).eps, 0.05) if operation == "gate" else (0, 0)
+        torch.testing.assert_close(c.float(), expected.float(), rtol=rounding, atol=tanh_error)
+
+
 @pytest.mark.parametrize("technique", asdict(hopper.ALL))
 def test_the_hopper_kernel_is_exact_without_each_technique(technique):
     binder("hopper")

@@ -12,11 +12,11 @@ _GATE_BLOCK = 2048
 def normalise(
     stream: torch.Tensor, update: torch.Tensor | None, gain: torch.Tensor, epsilon: float, dtype: torch.dtype
 ) -> torch.Tensor:
-    """RMSNorm of each row, after the update has been added to the stream in place."""
+    """RMSNorm of each row, after the update has been added to the stream in place. Its first dimension is its parts."""
     out, width = torch.empty_like(stream, dtype=dtype), stream.shape[1]
-    block = triton.next_power_of_2(width)
+    block, parts = triton.next_power_of_2(width), 0 if update is None else len(update)
     _normalise[(len(stream),)](
-        stream, update, gain, out, epsilon, width, block, num_warps=8, **overlap.options(stream.device)
+        stream, update, gain, out, epsilon, width, block, parts, num_warps=8, **overlap.options(stream.device)
     )
     return out
 
@@ -44,14 +44,18 @@ def rotate_and_keep(
 
 
 @triton.jit
-def _normalise(stream, update, gain, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _normalise(  # type: ignore[no-untyped-def]
+    stream, update, gain, out, epsilon,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     gains = tl.load(gain + columns, inside).to(tl.float32)
     overlap.wait(OVERLAPS)
     row = tl.load(stream + places, inside, 0).to(tl.float32)
     if update is not None:
-        row += tl.load(update + places, inside, 0).to(tl.float32)
+        for part in tl.static_range(PARTS):
+            row += tl.load(update + part * tl.num_programs(0) * WIDTH + places, inside, 0).to(tl.float32)
         tl.store(stream + places, row, inside)
     tl.store(out + places, row * tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * gains, inside)
 
