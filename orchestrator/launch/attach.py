@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from orchestrator.plan.model import Plan
 
 SHIPPED_VARIABLE = "FLEETMARK_CODE_IS_SHIPPED"  # set in a job, whose runtime environment has the code already
+# Ray starts a worker through bash. If that is the first shell of an SSH session, it reads ~/.bashrc, whose PYTHONPATH
+# would take the place of the shipped code.
+_NO_BASHRC = {"SHLVL": "2"}
 
 
 class Cluster(NamedTuple):
@@ -34,7 +37,7 @@ def runtime_environment(plan: "Plan") -> dict[str, Any]:
         spec = importlib.util.find_spec(name)
         assert spec
         paths.append(str(Path(next(iter(spec.submodule_search_locations or ()), None) or spec.origin or "").absolute()))
-    return {"py_modules": paths, "excludes": ["__pycache__"], "env_vars": dict(SHOW_ACCELERATORS)}
+    return {"py_modules": paths, "excludes": ["__pycache__"], "env_vars": SHOW_ACCELERATORS | _NO_BASHRC}
 
 
 def join(cluster: Cluster) -> None:

@@ -27,6 +27,8 @@ def site():
         laptop = network.add("laptop")
         for node in (head, *workers):
             node.start_sshd()
+        with open(workers[0].home / ".bashrc", "a") as bashrc:  # which must not cost it the shipped code
+            bashrc.write("export PYTHONPATH=/opt/tools\n")
         shutil.copy(network.ssh_key(), laptop.home / ".ssh" / "id_ed25519")
 
         cli = laptop.cli()
