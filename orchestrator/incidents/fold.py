@@ -110,13 +110,12 @@ class History:
         update = self.roster.update(seen, self.last, expected or {}, is_accepted)
         self._note_sighting(seen, update, expected or {}, is_accepted)
         seen = with_expectations(seen, expected, update.is_counted)
-        if self._open or seen.findings or update.findings or update.arrived:
-            seen = self.roster.by_known_parts(seen, update)
         if acceptances or update.arrived or update.left:
             self.eventful.add(seen.key)
             self._follow_cards(update)
-        if not (self._open or seen.findings or self._events.shown):
+        if not (self._open or seen.findings or update.findings or self._events.shown):
             return
+        seen = self.roster.by_known_parts(seen, update)
         before = self._state()
         new, repeated = self._events.read(seen)
         for key in self._open.keys() & map(key_of, repeated):

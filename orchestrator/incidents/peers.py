@@ -12,7 +12,6 @@ from orchestrator.causes import Cause, cause
 from orchestrator.checks.identity import ODD_FIRMWARE, ODD_MEMORY, odd_against
 from orchestrator.checks.ports import RAIL_DOWN, RAILS_DOWN
 from orchestrator.expect import shown
-from orchestrator.groups import grouped
 from orchestrator.incidents.fold import History
 from orchestrator.incidents.named import names_in
 from orchestrator.incidents.roster import Profile, missing_devices
@@ -36,9 +35,12 @@ class _Trait(NamedTuple):
     voter: str  # a driver is its host's
     unit: str = ""
 
-    def values(self, profile: Profile) -> list[tuple[str, str, Any]]:
-        """Each card's id, model and value."""
-        return [(card[0], card[1], card[self.place]) for card in profile.cards]
+    def cards_by_value(self, profile: Profile) -> dict[tuple[str, Any], list[str]]:
+        """Their ids, by model and value."""
+        ids = defaultdict(list)
+        for card in profile.cards:
+            ids[card[1], card[self.place]].append(card[0])
+        return ids
 
 
 _TRAITS = (_Trait(_ODD_DRIVER, 2, "host"), _Trait(ODD_FIRMWARE, 3, "device"), _Trait(ODD_MEMORY, 4, "device", " GiB"))
@@ -71,19 +73,18 @@ def _is_cabled_like_most(profile: Profile, votes: Votes) -> bool:
 
 
 def _vote(votes: Votes, profile: Profile, weight: int) -> None:
-    cast: list[tuple[tuple[object, ...], Any]] = [
-        ((profile.model, "size"), profile.size),
-        ((profile.model, "ports"), profile.ports),
-        ((profile.model, "rails", profile.rails), profile.rails_down if profile.rails else None),
-    ]
-    for trait in _TRAITS:
-        of_cards = [((model, trait.why.name), value) for _, model, value in trait.values(profile)]
-        cast += set(of_cards) if trait.voter == "host" else of_cards
-    for among, value in cast:
+    def cast(among: tuple[object, ...], value: object, voters: int = 1) -> None:
         if value is not None:
-            votes[among][value] += weight
+            votes[among][value] += weight * voters
             if not votes[among][value]:
                 del votes[among][value]
+
+    cast((profile.model, "size"), profile.size)
+    cast((profile.model, "ports"), profile.ports)
+    cast((profile.model, "rails", profile.rails), profile.rails_down if profile.rails else None)
+    for trait in _TRAITS:
+        for (model, value), device_ids in trait.cards_by_value(profile).items():
+            cast((model, trait.why.name), value, 1 if trait.voter == "host" else len(device_ids))
 
 
 def _add(host: History, number: int, votes: Votes, ended: Moment | None, lasting: set[object]) -> None:
@@ -140,9 +141,9 @@ def _oddities(host: History, profile: Profile, votes: Votes) -> Iterator[Finding
     if usual := odd_against(profile.ports, votes[profile.model, "ports"]):
         yield _odd(_ODD_PORTS, Part(host.name, name="host"), profile.ports, usual, "host", "")
     for trait in _TRAITS:
-        for (model, value), cards in grouped(trait.values(profile), lambda card: card[1:]).items():
+        for (model, value), device_ids in trait.cards_by_value(profile).items():
             if usual := odd_against(value, votes[model, trait.why.name]):
-                for device_id, *_ in cards:
+                for device_id in device_ids:
                     yield _odd(trait.why, Part(host.name, device_id), value, usual, trait.voter, trait.unit)
 
 

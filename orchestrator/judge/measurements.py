@@ -8,6 +8,9 @@ from orchestrator.judge import rule
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.store.database import Database
 
+_GENERATION_SHARE = "coalesce(pow(2, pcie_generation - max_pcie_generation), 0.25)"
+_LANE_SHARE = "coalesce(pcie_width / nullif(max_pcie_width, 0), 1)"
+
 # `who` is what has a past of its own. A port's past is its best, whoever its partner was.
 _RATED = f"""
 select row_id, kind, work, setup, value, 1::smallint as attempts,
@@ -16,7 +19,7 @@ select row_id, kind, work, setup, value, 1::smallint as attempts,
     peak, is_estimate, if(is_estimate, null, coalesce(peak, table_ceiling)) as ceiling,
     expected_rate, allowed_share::float as allowed_share,
     -- An older or narrower slot may be by design, so a link's floor follows what it runs at.
-    if(model_work = 'pcie', greatest(generation_share * lane_share, 0.25), allowed_share)::float as floor_share,
+    if(model_work = 'pcie', greatest({_GENERATION_SHARE} * {_LANE_SHARE}, 0.25), allowed_share)::float as floor_share,
     is_cpu_bound or coalesce(bound_by = 'host', false) as is_shared,  -- its rate depends on what else uses the host
     if(is_cpu_bound, greatest(spread, {rule.SHARED_NOISE}), spread) as spread,
     -- A little scatter among the samples averages away, most of all a power controller's swing under sustained load.
@@ -28,9 +31,7 @@ from (
     select *, hash(host, near) as subject_id, coalesce(stated_peak, table_peak) as peak,
         on_cpu or coalesce(peak_is_estimate, false) as is_estimate,
         on_cpu and port is null as is_cpu_bound,  -- a port goes at the pace of its wire
-        if(isfinite(noise), abs(noise), 0) as scatter,
-        coalesce(pow(2, pcie_generation - max_pcie_generation), 0.25) as generation_share,
-        coalesce(pcie_width / nullif(max_pcie_width, 0), 1) as lane_share
+        if(isfinite(noise), abs(noise), 0) as scatter
     from run where has_rate)"""
 
 # The intervals of a resumed series are no second attempt.
@@ -51,9 +52,17 @@ _WIDE = f"""
 select work from measured group by work
 having count(ceiling) < count(*) and max(value) > {rule.IMPLAUSIBLE} * min(value)"""
 
+# Most subjects have the same works as thousands of others, so one of them shows whether any work repeats.
 _REPEATS = f"""
+with subjects as materialized (select subject_id, sum(work) as works from measured group by subject_id),
+repeating as (
+    select works from measured join (select distinct on (works) * from subjects) using (subject_id)
+    group by works having count(*) > count(distinct work)),
+repeated as (
+    select measurement from measured semi join (from subjects semi join repeating using (works)) using (subject_id)
+    group by measurement having count(*) > 1)
 select row_id, measurement, value, is_shared, is_disturbed, turns.* exclude (row_id)
-from measured semi join (select measurement from measured group by all having count(*) > 1) using (measurement)
+from measured semi join repeated using (measurement)
 join ({_TURNS}) as turns using (row_id)"""
 
 # Rows of one attempt are repeats, or a collective's ranks: their median counts, and the middle one is the row.

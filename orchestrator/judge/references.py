@@ -11,6 +11,7 @@ from orchestrator.store.database import Database, at_most, values_of
 
 REFERENCES = ("peer", "past", "model", "floor", "least")  # each has a column `…_rate`
 
+_HEALTHY_END = rule.healthy_end_sql("rising", "luck")
 # To fail a subject takes more than to warn it: peers with its software, if another host has that; and a peak to vouch
 # for the fastest, or else the median. For that a port counts once, since a bad one meets the most partners.
 _PEERS = f"""
@@ -21,24 +22,27 @@ with works as (
 pool as not materialized (
     select work, who, setup, value, host_id from measured
     union all select work, who, setup, value, null from stored_peers),
-alike as (
-    select work, setup, list_sort(list(value)) as like_rising, count(host_id) as like_size,
-        min(host_id) <> max(host_id) as is_rolled_out
+setups as (
+    select work, setup, count(host_id) as like_size, min(host_id) <> max(host_id) as is_rolled_out
     from pool group by work, setup),
 everyone as (
-    select work, luck, len(rising) - 1 as peers, least({rule.healthy_end_sql("rising", "luck")}, far_rate) as rate
-    from (
-        select work, if(count(*) > 1, list_sort(flatten(list(like_rising))), first(like_rising)) as rising
-        from alike group by work)
+    select work, len(rising) - 1 as peers, least({_HEALTHY_END}, far_rate) as rate
+    from (select work, list_sort(list(value)) as rising from pool group by work)
     join works using (work) left join routes using (work)),
+alike as (
+    select work, setup, {_HEALTHY_END} as like_rate
+    from (
+        select work, setup, list_sort(list(value)) as rising
+        from pool semi join (select work from setups group by work having count(*) > 1) using (work) group by all)
+    join works using (work)),
 middles as (
     select work, -quantile_disc(-best, 0.5) as median_rate  -- the higher of two
     from (select work, max(value) as best from pool semi join (from works where lacks_peak) using (work)
         group by work, who)
     group by work)
 select work, setup, peers, like_size, median_rate, if(peers > 0, rate, null) as peer_rate,
-    if(is_rolled_out, least(rate, {rule.healthy_end_sql("like_rising", "luck")}), peer_rate) as like_peer_rate
-from everyone join alike using (work) left join middles using (work)"""
+    if(is_rolled_out, least(rate, like_rate), peer_rate) as like_peer_rate
+from everyone join setups using (work) left join alike using (work, setup) left join middles using (work)"""
 
 # The table of expectations is of a subject's best like case.
 _MODELLED = """

@@ -19,6 +19,9 @@ from orchestrator.store.runs import Catalog, Run, Selection
 from orchestrator.store.schema import COLUMNS
 from orchestrator.units import rate_sql
 
+# A query keeps a little of each file until it ends. Those scraps fragment the heap, which slows each further file.
+_FILES_AT_ONCE = 1000
+
 # Rows that agree in these columns and tests are of one kind.
 _OF_A_KIND = (
     *("accelerator", "device_kind", "family", "case_name", "family_version", "unit", "subject"),
@@ -126,8 +129,14 @@ def load(db: Database, catalog: Catalog, table: str, runs: Selection, columns: S
     places = {run: place for place, run in enumerate(catalog.runs) if run in runs}
     by_place = {places.get(run, -1): run for run in runs}
     place = f"case run_id {' '.join(f'when {literal(run.run_id)} then {n}' for n, run in by_place.items())} end"
+
+    def store(first: str, *others: str) -> None:
+        db.create(table, _stored(first, columns, place))
+        for rows in others:
+            db.execute(f"insert into {table} {_stored(rows, columns, place)}")
+
     while True:
-        catalog.read(db, runs, lambda rows: db.create(table, _stored(rows, columns, place)), columns)
+        catalog.read(db, runs, store, columns, _FILES_AT_ONCE)
         damaged, examples = catalog.damaged, defaultdict[Run, set[str]](set)
         for number, host in db.tuples(f"""
                 select distinct arg_min(place, host), min(host) from {table} anti join kinds using (kind)

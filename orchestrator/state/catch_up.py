@@ -1,12 +1,11 @@
 """Observes the stored runs that no log accounts for: a new run, an import, another tool's rows, an older format's."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from orchestrator.groups import grouped
+from orchestrator.groups import batched, grouped
 from orchestrator.judge.run import JudgedRun, Watched, judge_run
 from orchestrator.judge.stored_checks import observe_checks
 from orchestrator.model import UNCOUNTED, Observation
@@ -136,18 +135,13 @@ class Observer:
             runs[self.catalog.find(None)] = None
         return {run: runs[run] for run in self.catalog.runs if run in runs}
 
-    def _batches_of_checks(self, files: Sequence[DataFile]) -> list[list[DataFile]]:
+    def _batches_of_checks(self, files: Sequence[DataFile]) -> list[Sequence[DataFile]]:
         if len(self.catalog.runs) == len(self.catalog.everything):
             return []
         of_runs = {run.run_id for run in self.catalog.runs if run.manifest}
-        hosts = defaultdict(list)
-        for file in files:
-            if file.is_data and layout.run_of(file.name) not in of_runs:
-                hosts[file.host].append(file)
+        others = (file for file in files if file.is_data and layout.run_of(file.name) not in of_runs)
         return [
-            own[start : start + _FILES_AT_ONCE]
-            for own in hosts.values()
-            for start in range(0, len(own), _FILES_AT_ONCE)
+            some for own in grouped(others, lambda file: file.host).values() for some in batched(own, _FILES_AT_ONCE)
         ]
 
 

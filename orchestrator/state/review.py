@@ -39,7 +39,8 @@ class Review:
 
 def review_run(dataset: Dataset, run_id: str | None, overrides: Overrides, live_since: float | None = None) -> Review:
     """By default of the latest run. `live_since` is when this command began to measure it."""
-    observer = Observer(Memory(dataset), Catalog(dataset), live_since)
+    memory = Memory(dataset)
+    observer = Observer(memory, Catalog(dataset, files=memory.files), live_since)
     run_id = observer.catalog.find(run_id).run_id
     observer.catch_up()
     return review_of(observer, observer.catalog.find(run_id), overrides)

@@ -46,6 +46,7 @@ def _engine(process_id: int) -> duckdb.DuckDBPyConnection:
             "autoinstall_known_extensions": False,
             "temp_directory": f"{tempfile.gettempdir()}/fleetmark-{uuid.uuid4().hex}",  # made only if it is needed
             "enable_external_file_cache": False,  # it would keep all that was read
+            "async_threads": 0,  # handing each small file to another thread costs more than to read it
         }
     )
     engine.execute("set global TimeZone = 'UTC'")

@@ -73,10 +73,9 @@ class Run:
 class Listing:
     """Raises Vanished if it meets a merge. Checks that have been compacted are sure to be there only `with_checks`."""
 
-    def __init__(self, reader: Reader, with_checks: bool) -> None:
+    def __init__(self, reader: Reader, with_checks: bool, files: Sequence[DataFile]) -> None:
         dataset = reader.dataset
-        self.files = dataset.files()
-        self.files += set(dataset.files(records.FOLDER)).difference(self.files)  # of a run that has just begun
+        self.files = [*files, *set(dataset.files(records.FOLDER)).difference(files)]  # a run may have just begun
         data = [file for file in self.files if file.is_data]
         archives = [file for file in data if layout.is_archive(file)]
 
@@ -164,10 +163,11 @@ class Listing:
                 self._add_run(_record_of(own))
 
 
-def settled_listing(reader: Reader, with_checks: bool) -> Listing:
+def settled_listing(reader: Reader, with_checks: bool, files: Sequence[DataFile] = ()) -> Listing:
     while True:
         with contextlib.suppress(Vanished):
-            return Listing(reader, with_checks)
+            return Listing(reader, with_checks, files or reader.dataset.files())
+        files = ()
 
 
 def overlapping_folders(files: Iterable[DataFile]) -> set[str]:

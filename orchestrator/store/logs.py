@@ -163,18 +163,21 @@ def as_document(observations: Sequence[Observation]) -> dict[str, Any]:
     pool, listed = Pool(), []
     for each in observations:
         stored = _without_defaults(each, "host", "withdrawn")
-        # A host's devices mostly have the same sources, so each distinct set is encoded once.
-        distinct = dict.fromkeys([*each.looked.values(), *(finding.sources for finding in each.findings)])
-        numbers = {sources: pool.number_of(sorted(sources)) for sources in distinct}
-        stored["looked"] = {device_id: numbers[sources] for device_id, sources in each.looked.items()}
-        stored["loaded"] = sorted(each.loaded)
+        stored["looked"] = {device_id: pool.number_of(_in_order(own)) for device_id, own in each.looked.items()}
+        stored["loaded"] = _in_order(each.loaded)
         stored["findings"] = [
-            _without_defaults(finding) | {"sources": numbers[finding.sources]} for finding in each.findings
+            _without_defaults(finding) | {"sources": pool.number_of(_in_order(finding.sources))}
+            for finding in each.findings
         ]
         listed.append(stored | {name: pool.number_of(stored[name]) for name in _POOLED if name in stored})
     devices = sorted({device.device_id for each in observations for device in each.inventory.devices})
     empty = {"generation": 0, "files": {}, "unreadable": {}, "open_causes": [], "hints": {}}
     return empty | {"devices": devices, "values": pool.values, "observations": listed}
+
+
+@functools.lru_cache(maxsize=64)  # most devices of a fleet have the same sources
+def _in_order(names: frozenset[str]) -> tuple[str, ...]:
+    return tuple(sorted(names))
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """The one reader of rows. It gives each row once, names a file that is damaged, and reads the rest."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from orchestrator.errors import UsageError
-from orchestrator.groups import grouped
+from orchestrator.groups import batched, grouped
 from orchestrator.store import database, layout, scans
 from orchestrator.store.database import Database
 from orchestrator.store.dataset import DataFile, Dataset, Vanished
@@ -47,17 +48,20 @@ class Reader:
         db: Database,
         files: Collection[DataFile],
         overlapping: Collection[str],
-        use: Callable[[str], T],
+        use: Callable[..., T],
         columns: Sequence[str] | None = None,
+        files_at_once: int = sys.maxsize,
     ) -> T:
-        """Calls `use` with a query that gives the files' rows. In `overlapping` folders, a part may be in several.
+        """Calls `use` with a query that gives the files' rows, or with one for each `files_at_once`. In `overlapping`
+        folders, a part may be in several.
 
         Raises Vanished if a file has been merged since it was listed.
         """
         while True:
             whole = [file for file in files if file.path not in self.damaged]
             try:
-                return use(scans.scan(db, self.dataset, self._rows_once(whole, overlapping), self.schemas, columns))
+                chosen = batched(list(self._rows_once(whole, overlapping).items()), files_at_once) or [()]
+                return use(*(scans.scan(db, self.dataset, dict(some), self.schemas, columns) for some in chosen))
             except _FAILURES as error:
                 if not {file.path for file in whole} <= {file.path for file in self.dataset.files()}:
                     raise Vanished(layout.one_line(error)) from None

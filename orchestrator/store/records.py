@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
 from orchestrator.errors import UsageError
+from orchestrator.groups import batched
 from orchestrator.store.dataset import DataFile, Dataset, Vanished
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.pool import Pool
@@ -53,8 +54,7 @@ def load(dataset: Dataset, files: Iterable[DataFile]) -> Records:
             return b""
 
     ordered = sorted(files, key=lambda file: (run_id_of(file) is not None, file.modified_ns or 0))
-    for start in range(0, len(ordered), _READ_AT_ONCE):
-        some = ordered[start : start + _READ_AT_ONCE]
+    for some in batched(ordered, _READ_AT_ONCE):
         for file, content in zip(some, dataset.each(content_of, some), strict=True):
             try:
                 if run_id := run_id_of(file):
@@ -103,8 +103,8 @@ def merge(
     merged = [file for file in records.read if not run_id_of(file)]
     if not own and archives == records.archives and sum(is_merged(file, "runs") for file in merged) <= 1:
         return
-    for start in range(0, len(checks), _MOST_IN_A_FILE):
-        _write(dataset, "checks", checks[start : start + _MOST_IN_A_FILE], ())
+    for some in batched(checks, _MOST_IN_A_FILE):
+        _write(dataset, "checks", some, ())
     _write(dataset, "runs", runs, sorted(archives))
     dataset.make_durable(FOLDER)
     # In this order, an outdated record is never left without the file that overrides it.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -27,12 +28,13 @@ CLOCKS_DIFFER_BY = timedelta(days=1)  # another tool may store local time
 class Catalog:
     """Checks that have been compacted are in `everything` only `with_checks`, or after `include_checks`."""
 
-    def __init__(self, dataset: Dataset, with_checks: bool = False) -> None:
+    def __init__(self, dataset: Dataset, with_checks: bool = False, files: Sequence[DataFile] = ()) -> None:
+        """`files` is a listing of the dataset, if one has just been made."""
         self.dataset, self.reader = dataset, Reader(dataset)
-        self._open(with_checks)
+        self._open(with_checks, files)
 
-    def _open(self, with_checks: bool) -> None:
-        self.listing = settled_listing(self.reader, with_checks)
+    def _open(self, with_checks: bool, files: Sequence[DataFile] = ()) -> None:
+        self.listing = settled_listing(self.reader, with_checks, files)
         # A run from the future would pass for the latest until its day came, so it is taken for the oldest.
         stored = self.listing.runs.values()
         self.everything = sorted(stored, key=lambda run: (not _is_ahead(run), run.ordered_at, run.run_id))
@@ -108,18 +110,24 @@ class Catalog:
         return self.listing.files_of(run)
 
     def read(
-        self, db: Database, runs: Selection | None, use: Callable[[str], T], columns: Sequence[str] | None = None
+        self,
+        db: Database,
+        runs: Selection | None,
+        use: Callable[..., T],
+        columns: Sequence[str] | None = None,
+        files_at_once: int = sys.maxsize,
     ) -> T:
-        """Calls `use` with a query that gives the rows of these runs, or all rows. It is called again if that query
-        meets a damaged file or a merge."""
+        """Calls `use` with a query that gives the rows of these runs, or all rows; or with one for each
+        `files_at_once`. It is called again if a query meets a damaged file or a merge."""
         where = "true" if runs is None else self._filter_for(runs)
         columns = columns and list(dict.fromkeys([*columns, "run_id", "host"]))
+
+        def use_chosen(*queries: str) -> T:
+            return use(*(f"from ({rows}) where {where}" for rows in queries))
+
         while True:
-            files, overlapping = self._files_for(runs)
             try:
-                return self.reader.read(
-                    db, files, overlapping, lambda rows: use(f"from ({rows}) where {where}"), columns
-                )
+                return self.reader.read(db, *self._files_for(runs), use_chosen, columns, files_at_once)
             except Vanished:
                 self.listing = settled_listing(self.reader, with_checks=not self.listing.lacks_checks)
 
