@@ -93,7 +93,7 @@ class HostIncidents:
         return self.fleet.history_of(self._seen.host)
 
     def _fold(self, observations: Mapping[str, Sequence[Observation]]) -> Fleet:
-        unread = [self._seen.host] if self._log.damaged else []
+        unread = {self._seen.host: logs.REBUILD} if self._log.damaged else {}
         terms = Terms(was_shared=self._log.hints.get("shared", ()), unread=unread, topology=self._topology)
         return fold(observations, self._decisions, self._now, terms)
 

@@ -30,9 +30,7 @@ from orchestrator.words import age
 _SILENT = cause(
     "stale", "untested", "retest", Ending.READING, "silent", "run an audit or a check there, or retire it with `accept`"
 )
-_UNREAD = cause(
-    "unread-history", "untested", "retest", Ending.READING, "its stored history is damaged", "run `compact`"
-)
+_UNREAD = cause("unread-history", "untested", "retest", Ending.READING, "its stored history cannot be read")
 _OBSTACLE_LASTS_S = 7 * DAY_S
 
 
@@ -44,7 +42,7 @@ class Terms:
     thresholds: Mapping[str, Any] = field(default_factory=dict)
     max_age_s: float | None = None  # older evidence is no pass
     was_shared: Collection[str] = ()  # incidents that a fold of more hosts has shown to be the fleet's
-    unread: Collection[str] = ()  # hosts whose logs are damaged
+    unread: Mapping[str, str] = field(default_factory=dict)  # the cure for each host whose history cannot be read
     topology: Topology = field(default_factory=Topology)
 
 
@@ -94,7 +92,8 @@ def fold(logs: Logs, decisions: Sequence[Decision], now: float, terms: Terms = T
         if terms.max_age_s != math.inf:  # where evidence never grows old, neither does the lack of it
             _forget_obstacles(host)
         if host.name in terms.unread:
-            finding = _UNREAD.finding(Part(host.name, name="host"), "unavailable", "", detail="a fault may be in it")
+            part, cure = Part(host.name, name="host"), terms.unread[host.name]
+            finding = _UNREAD.finding(part, "unavailable", "", cure=cure, detail="a fault may be in it")
             _add_open(host, incident_id(finding.part, _UNREAD.name), finding, host.last, host.last)
         if terms.max_age_s is not None and not host.is_only_scanned:
             _add_silence(host, now, terms.max_age_s)

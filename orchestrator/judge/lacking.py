@@ -57,7 +57,9 @@ def mark_uncounted(db: Database, catalog: Catalog, run: Run) -> None:
     """The hosts that may have more devices than their rows show, so that none is taken for missing."""
     hosts = set[str | None]()
     if not run.manifest and (damaged := catalog.damaged):  # only a record could show that no device is in such a file
-        hosts = {file.host for file in catalog.files if file.is_data and file.path in damaged}
+        hosts = {
+            file.host for file in catalog.files if (file.is_data or file.is_closed_folder) and file.path in damaged
+        }
     elif (globs := run.plan.get("accelerators")) and db.has("run_stored where withheld_devices is null"):
         # Format 1 does not count the devices that `--accelerator` left out. Other runs show which hosts have any.
         places = {(d["host"], d["accelerator"]) for other in catalog.runs for d in other.record.devices.values()}

@@ -201,8 +201,11 @@ def _complete(db: Database, catalog: Catalog, run: Run, criteria: Criteria) -> N
     """Adds a row for each planned case and each expected host that has none."""
     if run.manifest:
         damaged = catalog.damaged
-        is_damaged = damaged and any(file.path in damaged for file in catalog.files_of(run))
-        why = "its row may be in a damaged file" if is_damaged else "the run did not get this far"
+        why = "the run did not get this far"
+        if any(path.startswith("host=") for path in catalog.listing.closed_folders):
+            why = "its row may be in a folder that this user may not list"
+        elif damaged and any(file.path in damaged for file in catalog.files_of(run)):
+            why = "its row may be in a damaged file"
         lacking.add_planned(db, run, run.manifest, f"{why}: finish it with `run --resume {run.run_id}`")
     lacking.mark_uncounted(db, catalog, run)
     if criteria.replaces_expect:  # the hosts' own checks held them to other terms

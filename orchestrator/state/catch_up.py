@@ -92,7 +92,8 @@ class Observer:
         """What was seen in a file before it was damaged stays. A pass that was pruned does not arrive a second time."""
         log = self.memory.log_of(seen.host)
         if any(each.run_id == seen.run_id for each in log.observations):
-            return not any(file.path in self.catalog.reader.damaged for file in files)
+            closed = (file.host for file in self.memory.closed_folders)
+            return seen.host not in closed and not any(file.path in self.catalog.reader.damaged for file in files)
         return bool(seen.findings) or not files or any(log.files.get(file.path) != file.size for file in files)
 
     def _live_since_of(self, run: Run) -> float | None:

@@ -11,7 +11,7 @@ from orchestrator.incidents.fleet import Fleet, Terms, fold
 from orchestrator.incidents.pruning import worth_keeping
 from orchestrator.model import Decision, Observation
 from orchestrator.store import layout, logs
-from orchestrator.store.dataset import DataFile, Dataset, Vanished
+from orchestrator.store.dataset import DataFile, Dataset, Vanished, closed_folders
 from orchestrator.store.decisions import load_decisions
 from orchestrator.store.logs import NO_HOST, Log
 from orchestrator.store.records import run_id_of
@@ -26,9 +26,10 @@ class Memory:
         self.dataset, self.now = dataset, now or time.time()
         self.files = dataset.files()
         self.logs = logs.load_all(dataset, self.files)
-        self.decisions, self._damaged_decisions = load_decisions(dataset)
+        self.decisions, self._damaged_decisions = load_decisions(dataset, self.files)
         stored, self._damaged_layers = layers.load(dataset, self.files)
         self.topology = Topology(stored)
+        self.closed_folders = [file for file in self.files if file.is_closed_folder]
         self._changed: set[str] = set()  # hosts
         self._fleet: Fleet | None = None
 
@@ -47,7 +48,14 @@ class Memory:
         of_logs = {
             path: f"{cause}: `compact` rebuilds it" for log in self.logs.values() for path, cause in log.damaged.items()
         }
-        return dict(sorted((of_rows | of_logs | self._damaged_decisions | self._damaged_layers).items()))
+        others = self._damaged_decisions | self._damaged_layers | closed_folders(self.closed_folders)
+        return dict(sorted((of_rows | of_logs | others).items()))
+
+    @property
+    def unread_hosts(self) -> dict[str, str]:
+        """Those whose history cannot be read whole, each with the cure."""
+        of_logs = {host: logs.REBUILD for host, log in self.logs.items() if log.damaged and host != NO_HOST}
+        return of_logs | {file.host: f"let this user list {file.path}" for file in self.closed_folders if file.host}
 
     @property
     def damaged(self) -> dict[str, str]:
@@ -72,20 +80,25 @@ class Memory:
         self.decisions, self._fleet = [*self.decisions, decision], None
 
     def unobserved(self) -> list[DataFile]:
-        """The files of rows, records and topologies that are new or changed. A host whose log is damaged has none,
-        since only a slow pass over all of its runs could rebuild that."""
+        """The files of rows, records and topologies that are new or changed. An unread host has none, since only a
+        slow pass over all of its runs could rebuild its log."""
         sizes = {path: size for log in self.logs.values() for path, size in log.files.items()}
         unreadable = {path: at for log in self.logs.values() for path, (_, at) in log.unreadable.items()}
-        broken = {host for host, log in self.logs.items() if log.damaged and host != NO_HOST}
+        mended = {f.path for f in self.files if f.path in unreadable and unreadable[f.path] != self._version_of(f)}
+        unread = self.unread_hosts
         new = [
             file
             for file in self.files
-            if (sizes.get(file.path) != file.size or unreadable.get(file.path, file.modified_ns) != file.modified_ns)
+            if (sizes.get(file.path) != file.size or file.path in mended)
             and (file.is_data or run_id_of(file) or layers.is_layer(file))
-            and file.host not in broken
+            and file.host not in unread
         ]
         known = self.dataset.each(lambda file: self._is_known(file, sizes), new)
         return [file for file, is_known in zip(new, known, strict=True) if not is_known]
+
+    def _version_of(self, file: DataFile) -> int | None:
+        """An unreadable file is tried again when it has changed, and by a user who has the right to read it."""
+        return file.modified_ns if self.dataset.may_read(file.path) else None
 
     def _is_known(self, file: DataFile, sizes: Mapping[str, int]) -> bool:
         """Accounts for one that was merged from known files, and for a known one that has been damaged since."""
@@ -112,7 +125,7 @@ class Memory:
             log.files[file.path] = file.size
             log.unreadable.pop(file.path, None)
             if file.path in unreadable:
-                log.unreadable[file.path] = unreadable[file.path], file.modified_ns
+                log.unreadable[file.path] = unreadable[file.path], self._version_of(file)
             self._changed.add(log.host)
 
     def forget_absent_files(self) -> None:
@@ -132,10 +145,15 @@ class Memory:
         """Says whether it could. A read-only dataset does without, and its next reader does the same work again."""
         if not self._changed:
             return True
+        if any(
+            file.path.startswith("_") and not file.host for file in self.closed_folders
+        ):  # it has judged by too little
+            return False
         self.prune()
         for host, history in self.fleet().hosts.items():
             self.logs[host].open_causes = {each.cause for each in history.incidents if not each.ended}
-        changed, self._changed = [self.logs[host] for host in sorted(self._changed)], set()
+        whole = self._changed.difference(file.host for file in self.closed_folders)
+        changed, self._changed = [self.logs[host] for host in sorted(whole)], set()
         with contextlib.suppress(UsageError):
             # A first log can be made again from the rows, so it need not wait for the disk.
             # The one that accounts for the runs' records comes last, so that a save which is cut short is done again.

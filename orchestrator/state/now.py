@@ -40,7 +40,7 @@ def fleet_now(memory: Memory, overrides: Overrides, max_age_s: float = MAX_AGE_S
     logs = _under(overrides, memory) if overrides else memory.observations
     if not any(logs.values()):
         raise no_runs(memory.dataset, memory.damaged)
-    unread = [host for host, log in memory.logs.items() if log.damaged and host]
+    unread = memory.unread_hosts
     never_seen = [host for host in unread if not logs.get(host)]
     if overrides.expect:
         from orchestrator.plan.expect import absent_hosts
@@ -72,19 +72,18 @@ def status_of(memory: Memory, fleet: Fleet, hosts: Sequence[str] = (), max_age_s
         )
     if strays := [path for path, cause in memory.unreadable.items() if cause == NOT_RESULTS]:
         notes.append(f"Left out, since {NOT_RESULTS}: {some_of(strays)}")
-    unread = (
-        frozenset(file.host for file in memory.files if file.path in memory.damaged) if memory.damaged else frozenset()
-    )
+    damaged = memory.damaged
+    unread = frozenset(file.host for file in memory.files if file.path in damaged)
     status = views.of_fleet(fleet, latest.run_id, max_age_s, names)
     notes += shared_parts.hints(status, fleet.topology)
-    repairs = _repairs(memory.dataset)
+    repairs = _repairs(memory)
     states = [replace(host, repair=repairs.get(host.host)) for host in status.hosts]
-    return replace(status, hosts=states, damaged_files=memory.damaged, notes=notes, unread=unread)
+    return replace(status, hosts=states, damaged_files=damaged, notes=notes, unread=unread)
 
 
-def _repairs(dataset: Dataset) -> dict[str, dict[str, Any]]:
+def _repairs(memory: Memory) -> dict[str, dict[str, Any]]:
     """By host, the last step of each that goes on."""
-    lasts = [last for own in load_repairs(dataset).actions.values() for last in current(own)[-1:]]
+    lasts = [last for own in load_repairs(memory.dataset, memory.files).actions.values() for last in current(own)[-1:]]
     return {
         host: {"step": last.step, "outcome": last.outcome or None, "at": views.as_time(last.at), "note": last.note}
         for last in lasts

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
@@ -21,6 +21,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _FILE_BITS, _FOLDER_BITS = 0o666, 0o2777  # that are taken from the root's mode
+
+_OF_VERDICTS = ("_runs", "_events", "_decisions", "_repairs", "_topology")  # our folders on which a verdict rests
 
 # The key and the secret before a URI's @, of which the second may have any mark; and a parameter such as a signature.
 _SECRETS = re.compile(r":/+([^/:@]+):(.+)@|[?&][^=&]*(?:key|secret|token|password|sig)[^=&]*=([^&]+)", re.IGNORECASE)
@@ -48,6 +50,11 @@ class DataFile(NamedTuple):
     @property
     def is_data(self) -> bool:
         return self.path.endswith(".parquet") and "/_" not in f"/{self.path}" and "/." not in f"/{self.path}"
+
+    @property
+    def is_closed_folder(self) -> bool:
+        """It stands for whatever is in a folder that this user may not list."""
+        return self.path.endswith("/")
 
 
 def host_folder(host: str) -> str:
@@ -162,6 +169,9 @@ class Dataset:
         with self.open(path) as file:
             return file.read()
 
+    def may_read(self, path: str) -> bool:
+        return not self.is_local or os.access(f"{self.root}/{path}", os.R_OK, effective_ids=True)
+
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator["pa.NativeFile"]:
         with self._naming_failure("read"):
@@ -183,7 +193,10 @@ class Dataset:
 
     def files(self, folder: str = "") -> list[DataFile]:
         """All under the folder. A listing that overlaps a merge may show neither the old files nor the new one, so a
-        folder is listed until nothing has gone from it since the time before."""
+        folder is listed until nothing has gone from it since the time before.
+
+        A folder that may not be listed is an error, but for a listing of the whole dataset: see `closed_folders`.
+        """
         before, listed = set(self._stamps(folder)), self._stamps(folder)
         unsettled = {path.rpartition("/")[0] for path in before - listed.keys() if not path.endswith(".tmp")}
         files = [file for other in unsettled for file in self.files(other) if file.folder == other]
@@ -195,12 +208,22 @@ class Dataset:
     def data_files(self) -> list[DataFile]:
         return [file for file in self.files() if file.is_data]
 
+    def documents(self, folder: str, files: Iterable[DataFile] | None = None) -> list[DataFile]:
+        """The JSON files under the folder. `files` is a listing of the dataset, if there is one already."""
+        listed = self.files(folder) if files is None else files
+        return [file for file in listed if file.path.startswith(f"{folder}/") and file.path.endswith(".json")]
+
     def _stamps(self, folder: str) -> dict[str, tuple[int, int | None]]:
         """The size and the time of each file, by its path."""
         top, start = f"{self.root}/{folder}".rstrip("/"), len(self.root) + 1
         with self._naming_failure("read"):
             if self.is_local:
-                return {path[start:]: (found.st_size, found.st_mtime_ns) for path, found in _walk(top)}
+                refused: dict[str, PermissionError] = {}
+                stamps = {path[start:]: (found.st_size, found.st_mtime_ns) for path, found in _walk(top, refused)}
+                closed = [path for path in refused if path == top or _may_hold_evidence(path[start:])]
+                if top in closed or (folder and closed):
+                    raise refused[closed[0]]
+                return stamps | {f"{path[start:]}/": (0, None) for path in closed}
             from pyarrow import fs
 
             infos = self.filesystem.get_file_info(fs.FileSelector(top, recursive=True, allow_not_found=True))
@@ -218,6 +241,11 @@ class Dataset:
             raise kind(f"cannot {action} the dataset at {self.location}: {without_secrets(cause, self.uri)}") from None
 
 
+def closed_folders(files: Iterable[DataFile]) -> dict[str, str]:
+    """Of a listing: those that may hold evidence, each with why it was not read."""
+    return {file.path: "this user may not list that folder" for file in files if file.is_closed_folder}
+
+
 def no_runs(dataset: Dataset, damaged: Mapping[str, str]) -> UsageError:
     if damaged:
         path, cause = min(damaged.items())
@@ -233,15 +261,23 @@ def _share(descriptor: int, root: os.stat_result, bits: int) -> None:
         os.fchmod(descriptor, root.st_mode & bits)
 
 
-def _walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Leaves out the file system's own folders, such as .snapshot, and ours on which no verdict rests."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.is_dir():
-                with contextlib.suppress(FileNotFoundError):
-                    yield entry.path, entry.stat()
-            elif entry.name not in ("lost+found", "_cache", "_telemetry") and not entry.name.startswith("."):
-                yield from _walk(entry.path)
+def _walk(folder: str, refused: dict[str, PermissionError]) -> Iterator[tuple[str, os.stat_result]]:
+    """Leaves out the file system's own folders, such as .snapshot, and our large ones on which no verdict rests."""
+    try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    with contextlib.suppress(FileNotFoundError):
+                        yield entry.path, entry.stat()
+                elif entry.name not in ("lost+found", "_cache", "_telemetry") and not entry.name.startswith("."):
+                    yield from _walk(entry.path, refused)
+    except PermissionError as error:
+        refused[folder] = error
+
+
+def _may_hold_evidence(folder: str) -> bool:
+    """Another tool's rows may be anywhere, unless a name begins with `_`."""
+    return folder.partition("/")[0] in _OF_VERDICTS or "/_" not in f"/{folder}"
 
 
 @functools.lru_cache(maxsize=64)

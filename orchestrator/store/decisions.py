@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.model import Decision, Named, Part
-from orchestrator.store.dataset import Dataset
+from orchestrator.store.dataset import DataFile, Dataset
 
 FOLDER = "_decisions"
 _TYPES = ("ack", "removal", "resolve", "accept")
@@ -27,9 +27,9 @@ def record(dataset: Dataset, decision: Decision) -> None:
     dataset.write(f"{FOLDER}/_{decision.id}.json", json.dumps(as_json(decision), indent=1).encode())
 
 
-def load_decisions(dataset: Dataset) -> tuple[list[Decision], dict[str, str]]:
+def load_decisions(dataset: Dataset, files: Iterable[DataFile] | None = None) -> tuple[list[Decision], dict[str, str]]:
     """Those that have not been withdrawn, the oldest first; and the files that could not be read."""
-    paths = [file.path for file in dataset.files(FOLDER) if file.path.endswith(".json")]
+    paths = [file.path for file in dataset.documents(FOLDER, files)]
 
     def load(path: str) -> Decision | None:
         try:

@@ -14,7 +14,7 @@ from orchestrator.groups import grouped
 from orchestrator.model import CABLING, HEALTH
 from orchestrator.store import layout, records
 from orchestrator.store.database import Database
-from orchestrator.store.dataset import DataFile, Vanished
+from orchestrator.store.dataset import DataFile, Vanished, closed_folders
 from orchestrator.store.manifest import CHECK_PRESET, Manifest, record_path
 from orchestrator.store.reader import Reader, checked
 from orchestrator.store.scans import PATH
@@ -75,7 +75,9 @@ class Listing:
 
     def __init__(self, reader: Reader, with_checks: bool, files: Sequence[DataFile]) -> None:
         dataset = reader.dataset
-        self.files = [*files, *set(dataset.files(records.FOLDER)).difference(files)]  # a run may have just begun
+        self.files, self.closed_folders = list(files), closed_folders(files)
+        if f"{records.FOLDER}/" not in self.closed_folders:
+            self.files += set(dataset.files(records.FOLDER)).difference(files)  # of a run that has just begun
         data = [file for file in self.files if file.is_data]
         archives = [file for file in data if layout.is_archive(file)]
 

@@ -23,6 +23,7 @@ from orchestrator.store.pool import Pool
 
 FOLDER = "_events"
 NO_HOST = ""  # has the log that accounts for the files which are no one host's
+REBUILD = "run `compact`"  # the cure for a damaged log
 _SIGN_OF_LIFE = "_latest.json"
 _POOLED = ("inventory", "looked", "loaded", "expected", "thresholds")
 _MALFORMED = (UsageError, ValueError, TypeError, LookupError, AttributeError)
@@ -101,15 +102,14 @@ def last_time(observations: Iterable[Observation]) -> float:
 
 
 def load_all(dataset: Dataset, files: Iterable[DataFile] | None = None) -> dict[str, Log]:
-    """By host. `files` is a listing of the dataset, if there is one already."""
-    listed = [file for file in (dataset.files(FOLDER) if files is None else files) if _is_log(file)]
-    hosts = grouped(listed, lambda file: file.host or NO_HOST)
+    """By host."""
+    hosts = grouped(dataset.documents(FOLDER, files), lambda file: file.host or NO_HOST)
     return dict(zip(hosts, dataset.each(lambda host: load(dataset, host, hosts[host]), list(hosts)), strict=True))
 
 
 def load(dataset: Dataset, host: str, files: Sequence[DataFile] | None = None) -> Log:
     log = Log(host)
-    for file in filter(_is_log, dataset.files(_folder(host)) if files is None else files):
+    for file in dataset.documents(_folder(host)) if files is None else files:
         try:
             document = json.loads(dataset.read(file.path))
             log.files |= document["files"]
@@ -153,10 +153,6 @@ def save_sign_of_life(dataset: Dataset, log: Log, observations: Sequence[Observa
 
 def _folder(host: str) -> str:
     return f"{FOLDER}/{host_folder(host) if host else 'dataset'}"
-
-
-def _is_log(file: DataFile) -> bool:
-    return file.path.startswith(f"{FOLDER}/") and file.path.endswith(".json")
 
 
 def as_document(observations: Sequence[Observation]) -> dict[str, Any]:

@@ -33,7 +33,8 @@ class Records:
 
 def run_id_of(file: DataFile) -> str | None:
     """Of a record that has a file of its own."""
-    return file.name[1:-5] if file.folder == FOLDER and file.name[0] == "_" and file.name.endswith(".json") else None
+    is_record = file.folder == FOLDER and file.name.startswith("_") and file.name.endswith(".json")
+    return file.name[1:-5] if is_record else None
 
 
 def is_merged(file: DataFile, kind: str) -> bool:

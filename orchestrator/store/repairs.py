@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from orchestrator.errors import UsageError
-from orchestrator.store.dataset import Dataset
+from orchestrator.store.dataset import DataFile, Dataset
 
 FOLDER = "_repairs"
 TEST_TAG = "repair"  # of the runs that test a node
@@ -47,8 +47,8 @@ def path_of(node: str) -> str:
     return f"{FOLDER}/_{quote(node, safe='')}.json"
 
 
-def load_repairs(dataset: Dataset) -> Repairs:
-    paths = [file.path for file in dataset.files(FOLDER) if file.path.endswith(".json")]
+def load_repairs(dataset: Dataset, files: Iterable[DataFile] | None = None) -> Repairs:
+    paths = [file.path for file in dataset.documents(FOLDER, files)]
 
     def load(path: str) -> list[Action] | None:
         try:

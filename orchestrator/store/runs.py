@@ -56,7 +56,7 @@ class Catalog:
     @property
     def damaged(self) -> dict[str, str]:
         """The files that have been found so."""
-        found = self.records.damaged | self.reader.damaged
+        found = self.records.damaged | self.reader.damaged | self.listing.closed_folders
         return {path: cause for path, cause in sorted(found.items()) if cause != NOT_RESULTS}
 
     def notes(self) -> Iterator[str]:

@@ -1,6 +1,10 @@
 """`check`, `run`, `audit` and `status` are views of one memory."""
 
+import contextlib
+import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -246,6 +250,64 @@ def test_checks_that_find_nothing_new_add_no_file_but_show_a_sign_of_life(site, 
         site.check("gpu1")
     assert (len(site.dataset.files()), len(Catalog(site.dataset).everything)) == (files, 1)
     assert site.status().hosts[0].age_s < HOUR
+
+
+@pytest.fixture
+def shared_site(monkeypatch):
+    """Which another user can reach, unlike pytest's folders."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        site = Site(Path(folder), monkeypatch)
+        site.run()
+        site.wait(DAY)
+        yield site
+
+
+@contextlib.contextmanager
+def locked_out_of(path):
+    mode, user = path.stat().st_mode, os.geteuid()
+    path.chmod(0)
+    os.seteuid(user or 4001)  # permissions do not bind root
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        path.chmod(mode)
+
+
+@pytest.mark.parametrize("name", ["lost+found", "_backup", "host=gpu1/_temporary", "_holds"])
+def test_a_closed_folder_that_can_hold_no_evidence_is_ignored(shared_site, name):
+    (shared_site.folder / name).mkdir(exist_ok=True)
+    with locked_out_of(shared_site.folder / name):
+        assert (shared_site.status().exit_status(), shared_site.check("gpu1").exit_status()) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["host=gpu1", "_events/host=gpu1", "_events", "_runs", "_decisions", "_repairs", "ann"]
+)
+def test_a_closed_folder_that_can_hold_evidence_is_named_and_hides_no_fault_for_good(shared_site, name):
+    site = shared_site
+    (site.folder / name).mkdir(exist_ok=True)
+    site.speed[CARD], run = 0.7, Run(site)
+    run.measure()
+    run.store()
+    with locked_out_of(site.folder / name):
+        status = site.status()
+        assert list(status.damaged_files) == list(site.audit().damaged_files) == [f"{name}/"]
+        assert status.exit_status() and status.hosts_to_undrain() == []
+        assert site.troubles() == {"gpu1": "untested" if "gpu1" in name else "fail"}
+    assert (site.troubles(), site.status().damaged_files) == ({"gpu1": "fail"}, {})
+
+
+def test_a_file_that_one_user_may_not_read_is_read_by_the_next(shared_site):
+    site = shared_site
+    site.speed[CARD], run = 0.7, Run(site)
+    run.measure()
+    run.store()
+    (file,) = (site.folder / "host=gpu1").rglob(f"{run.record.run_id}*")
+    with locked_out_of(file):
+        assert site.status().exit_status() == 3
+    assert (site.troubles(), site.status().damaged_files) == ({"gpu1": "fail"}, {})
 
 
 def test_a_damaged_log_passes_no_host_and_compact_rebuilds_it(site):
