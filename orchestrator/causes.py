@@ -45,13 +45,8 @@ class Cause:
 
     def finding(self, part: Part, kind: str, evidence: str, **more: Any) -> Finding:
         """As the audit finds it. `more` may replace any field."""
-        own: dict[str, Any] = {
-            "cause": self.name,
-            "verdict": self.verdict,
-            "action": self.action,
-            "ending": self.ending,
-        }
-        own |= {"what": self.what, "cure": self.cure or CURES[self.action], "evidence": evidence}
+        own: dict[str, Any] = {"cause": self.name, "verdict": self.verdict, "action": self.action, "what": self.what}
+        own |= {"ending": self.ending, "cure": self.cure or CURES[self.action], "evidence": evidence}
         return Finding(part=part, kind=kind, **own | more)
 
 

@@ -39,6 +39,11 @@ def is_of_fleet(hosts: int, comparable: int) -> bool:
     return hosts >= LEAST_HOSTS and 2 * hosts > comparable
 
 
+def host_id(host: str) -> str:
+    """What a host's own rows have in the place of a device's id."""
+    return f"{host}:host"
+
+
 def source_of(family: str, case_name: str, port: str | None = None) -> str:
     """A source is a case or a check. On a link between hosts, each port's is a source of its own."""
     return f"{family} {case_name} on {port}" if port else f"{family} {case_name}"
@@ -107,6 +112,10 @@ class Finding:
     is_common: bool = False  # most of its peers may have it too, on whichever part
     signature: str = ""  # in which two findings of one cause must agree to be the same fault
     blames: tuple[SharedPart, ...] = ()  # in its host's place. Several, where the evidence cannot tell them apart
+
+    @property
+    def advice(self) -> str:
+        return "; ".join(filter(None, [self.what, self.cure]))
 
     @property
     def drains(self) -> bool:
@@ -272,6 +281,21 @@ class Incident:
     was_shared: bool = False  # with most of the fleet or the other hosts of a shared part, at some time
     blame: Blame | None = None
     acknowledged_by: str = ""
+
+    @classmethod
+    def of(cls, name: str, finding: Finding, opened: Moment, seen: Moment) -> "Incident":
+        """For a finding that no observation has, since it follows from a whole history or from other hosts'."""
+        failed = opened if finding.drains else None
+        return cls(
+            id=name, first=finding, findings=[OpenFinding(finding, seen)], opened=opened, seen=seen, failed=failed
+        )
+
+    def end(self, moment: Moment, how: str, who: str = "") -> None:
+        self.ended, self.ended_by, self.who = moment, str(how), who
+
+    @property
+    def is_failing(self) -> bool:
+        return any(held.finding.verdict == "fail" for held in self.findings)
 
     @property
     def part(self) -> Part:

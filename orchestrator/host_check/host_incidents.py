@@ -63,7 +63,7 @@ class HostIncidents:
         self._topology = Topology()
         related = {name: logs.load(dataset, name).observations for name in self._log.hints.get("related", ())}
         self.fleet = self._fold(related | own)
-        if any(trouble_in(each) for each in self._history.incidents if not each.ended):
+        if any(trouble_in(each) for each in self._history.open_incidents):
             self._topology = topology_of(dataset)
         cards = sorted({device.device_id for each in own[seen.host] for device in each.inventory.devices})
         if self._log.hints.get("cards") != cards or self._topology or _depends_on_others(self._history):
@@ -99,7 +99,7 @@ class HostIncidents:
 
     def _as_far_as_needed(self, others: Mapping[str, Log]) -> dict[str, list[Observation]]:
         """All of a host that has had one of our cards, or has one of our faults. Of any other, what it has now."""
-        standing = (each for each in self._history.incidents if not each.ended)
+        standing = self._history.open_incidents
         causes = {each.cause for each in standing if each.failed or (self._topology and trouble_in(each))}
         related = self._log.hints["related"]
         return {
@@ -128,7 +128,7 @@ class HostIncidents:
             files = as_files(rows) | {record_path(seen.run_id): manifest.as_bytes()}
             log.files |= {path: len(content) for path, content in files.items()}
         if is_news or any(each.key in history.eventful and each.key not in lasting for each in kept):
-            log.open_causes = {each.cause for each in history.incidents if not each.ended}
+            log.open_causes = {each.cause for each in history.open_incidents}
             logs.save(self._dataset, log, kept)
             lasting = log.stored_keys
         for path, content in files.items():

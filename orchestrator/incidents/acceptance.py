@@ -220,9 +220,9 @@ def _terms(host: History, lowest_rates: Mapping[tuple[str, str], float]) -> list
     present = tuple(card.device for card in host.roster.cards.values() if not card.is_missing)
     is_counted = any(seen.inventory.withheld == 0 for seen in host.log) or len(present) >= host.roster.size > 0
     inventory = host.roster.last_read._replace(devices=present, withheld=0 if is_counted else UNCOUNTED)
-    standing = [held.finding for each in host.incidents if not each.ended for held in each.findings]
+    findings = [held.finding for each in host.open_incidents for held in each.findings]
     checked = [seen for seen in host.log if seen.expected == host.expected]
-    terms = terms_of(host.name, host.expected, inventory, standing, checked, lowest_rates)
+    terms = terms_of(host.name, host.expected, inventory, findings, checked, lowest_rates)
     # A check passes over what it cannot read, and a buyer must not.
     return [term if term.found or term.verdict == "fail" else term._replace(verdict="untested") for term in terms]
 

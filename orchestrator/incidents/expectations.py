@@ -15,6 +15,7 @@ from orchestrator.expect import (
     shown,
     speed_limits,
 )
+from orchestrator.incidents.roster import count_cards
 from orchestrator.model import HEALTH, Expectations, Finding, Inventory, Observation, Part, source_of
 from orchestrator.units import figure
 
@@ -141,11 +142,9 @@ def _fullest(inventories: Sequence[Inventory]) -> Inventory:
 
 
 def _count(inventory: Inventory, expected: Expectations) -> int | None:
-    """A card that is split by MIG counts once."""
     if inventory.withheld < 0 or all(device.is_stand_in for device in inventory.devices):
         return None
-    meant = devices_meant(inventory.devices, expected)
-    return inventory.withheld + len({d.index if "-MIG-" in d.accelerator else d.device_id for d in meant})
+    return inventory.withheld + count_cards(devices_meant(inventory.devices, expected))
 
 
 def _rate_term(host: str, limit: SpeedLimit, lowest_rates: Mapping[tuple[str, str], float]) -> Term:

@@ -16,11 +16,9 @@ from orchestrator.model import (
     Decision,
     Ending,
     Expectations,
-    Finding,
     Incident,
     Moment,
     Observation,
-    OpenFinding,
     Part,
     incident_id,
 )
@@ -53,14 +51,18 @@ class Fleet:
     now: float
     topology: Topology
 
+    @property
+    def all_hosts(self) -> list[History]:
+        return [*self.retired, *self.hosts.values()]
+
     def history_of(self, name: str) -> History:
         """Under any name that the machine has had, the present ones first."""
         if name in self.hosts:
             return self.hosts[name]
-        return next(host for host in (*self.retired, *self.hosts.values()) if any(o.host == name for o in host.log))
+        return next(host for host in self.all_hosts if any(o.host == name for o in host.log))
 
     def incidents(self) -> Iterator[Incident]:
-        return (incident for host in (*self.hosts.values(), *self.retired) for incident in host.incidents)
+        return (incident for host in self.all_hosts for incident in host.incidents)
 
 
 def fold(logs: Logs, decisions: Sequence[Decision], now: float, terms: Terms = Terms()) -> Fleet:
@@ -94,7 +96,7 @@ def fold(logs: Logs, decisions: Sequence[Decision], now: float, terms: Terms = T
         if host.name in terms.unread:
             part, cure = Part(host.name, name="host"), terms.unread[host.name]
             finding = _UNREAD.finding(part, "unavailable", "", cure=cure, detail="a fault may be in it")
-            _add_open(host, incident_id(finding.part, _UNREAD.name), finding, host.last, host.last)
+            host.incidents.append(Incident.of(incident_id(part, _UNREAD.name), finding, host.last, host.last))
         if terms.max_age_s is not None and not host.is_only_scanned:
             _add_silence(host, now, terms.max_age_s)
         acknowledge(host, now)
@@ -103,22 +105,16 @@ def fold(logs: Logs, decisions: Sequence[Decision], now: float, terms: Terms = T
 
 def acknowledge(host: History, now: float) -> None:
     acks = [decision for decision in host.decisions if decision.type == "ack" and decision.until > now]
-    for incident in host.incidents if acks else ():
-        if not incident.ended:
-            incident.acknowledged_by = next((ack.id for ack in reversed(acks) if covers(ack, incident)), "")
+    for incident in host.open_incidents:
+        incident.acknowledged_by = next((ack.id for ack in reversed(acks) if covers(ack, incident)), "")
 
 
 def _retire(host: History) -> bool:
     """Until it is seen again."""
     for decision in host.decisions:
         if host.name in decision.retired and (host.answered or Moment(0, 0)).order <= decision.order_on(host.name):
-            for incident in host.incidents:
-                if not incident.ended:
-                    incident.ended, incident.ended_by, incident.who = (
-                        Moment(host.last.order, decision.at),
-                        "accept",
-                        decision.who,
-                    )
+            for incident in host.open_incidents:
+                incident.end(Moment(host.last.order, decision.at), "accept", decision.who)
             return True
     return False
 
@@ -129,25 +125,22 @@ def _add_silence(host: History, now: float, max_age_s: float) -> None:
         name: card.seen_at for name, card in cards.items() if card.seen_at is None or now - card.seen_at > max_age_s
     }
     times = [seen_at for seen_at in silent.values() if seen_at is not None]
-    if times or (silent and all(each.ended for each in host.incidents)):
+    if times or (silent and not host.open_incidents):
         part, at = Part(host.name, name="host"), min(times, default=now)
         detail = f"its latest evidence is {age(now - at)} old" if times else "it has never been seen"
         finding = _SILENT.finding(part, "stale", "", detail=detail, concerns=tuple(silent))
         since, name = Moment(0, at + max_age_s if times else now), incident_id(part, "stale", times and round(at))
-        _add_open(host, name, finding, since, Moment(0, at))
-
-
-def _add_open(host: History, name: str, finding: Finding, since: Moment, seen: Moment) -> None:
-    held = [OpenFinding(finding, since)]
-    host.incidents.append(Incident(id=name, first=finding, findings=held, opened=since, seen=seen))
+        host.incidents.append(Incident.of(name, finding, since, Moment(0, at)))
 
 
 def _forget_obstacles(host: History) -> None:
     """That a case once could not run is no news for ever, if other work has run since. A case that ran and left
     a doubt is no such obstacle."""
-    for incident in (each for each in host.incidents if not each.ended and each.cause in ("unavailable", "skipped")):
-        if all(held.finding.action == "retest" for held in incident.findings):
+    for incident in host.open_incidents:
+        if incident.cause in ("unavailable", "skipped") and all(
+            held.finding.action == "retest" for held in incident.findings
+        ):
             card = host.roster.cards.get(incident.part.device_id)
             seen_at = card.seen_at if card else host.answered and host.answered.at
             if seen_at and seen_at - incident.seen.at > _OBSTACLE_LASTS_S:
-                incident.ended, incident.ended_by = host.last, Ending.READING
+                incident.end(host.last, Ending.READING)

@@ -93,6 +93,13 @@ class History:
         """A fabric also has hosts that are no part of the fleet, such as its storage."""
         return all(seen.origin == "scan" for seen in self.log)
 
+    @property
+    def open_incidents(self) -> list[Incident]:
+        return [each for each in self.incidents if not each.ended]
+
+    def resolves_of(self, incident: Incident) -> list[Decision]:
+        return [each for each in self.decisions if each.type == "resolve" and names_in(each, incident)]
+
     def _order_of(self, decision: Decision) -> float:
         return decision.order_on(self.name)
 
@@ -187,7 +194,7 @@ class History:
                     continue
                 is_fault = card.is_card and incident.cause != "missing"
                 incident.has_left = is_fault and (incident.failed is not None or incident.first.verdict == "warn")
-                if not (is_fault and any(held.finding.verdict == "fail" for held in incident.findings)):
+                if not (is_fault and incident.is_failing):
                     self._end(key, Ending.REPLACEMENT)
             if successor := card.became or card.successor:
                 self._events.pass_on(device_id, successor)
@@ -203,8 +210,7 @@ class History:
         else:
             incident = self._open[device_id, *key[1:]] = self._open.pop(key)
             part = Part(self.name, device_id)
-            incident.first = replace(incident.first, part=part)
-            incident.findings = [replace(held, finding=replace(held.finding, part=part)) for held in incident.findings]
+            incident.first, incident.findings = replace(incident.first, part=part), _moved_to(part, incident)
 
     def _take_over(self, incident: Incident) -> None:
         part = Part(self.name, incident.part.device_id)
@@ -212,10 +218,7 @@ class History:
         if key in self._open:
             self._end(key, Ending.REPLACEMENT)
         findings = [
-            replace(
-                held, finding=replace(held.finding, part=part), raised=held.raised._replace(order=0), is_shared=False
-            )
-            for held in incident.findings
+            replace(held, raised=held.raised._replace(order=0), is_shared=False) for held in _moved_to(part, incident)
         ]
         first, failed = replace(incident.first, part=part), incident.failed and self.last
         self._open[key] = Incident(
@@ -266,8 +269,7 @@ class History:
     def _counted(self, key: Key, finding: Finding) -> Finding:
         """Three in a day are a failure, and each further one prolongs that."""
         incident = self._open[key]
-        has_failed = any(held.finding.verdict == "fail" for held in incident.findings)
-        incident.findings = []
+        has_failed, incident.findings = incident.is_failing, []
         if has_failed or finding.verdict == "fail":
             return replace(finding, verdict="fail")
         events = self._events.count_in_a_day(key, finding, self.last.at)
@@ -315,10 +317,14 @@ class History:
 
     def _end(self, key: Key, how: str, moment: Moment | None = None, who: str = "") -> None:
         incident = self._open.pop(key)
-        incident.ended, incident.ended_by, incident.who = moment or self.last, str(how), who
+        incident.end(moment or self.last, how, who)
         incident.has_left &= how == Ending.REPLACEMENT  # what a person has ended does not follow the card
         self._events.forget_count(key)
         self.eventful.update(held.by.key for held in incident.findings if held.by)
+
+
+def _moved_to(part: Part, incident: Incident) -> list[OpenFinding]:
+    return [replace(held, finding=replace(held.finding, part=part)) for held in incident.findings]
 
 
 def _summary(held: OpenFinding) -> object:

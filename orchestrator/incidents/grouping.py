@@ -59,7 +59,7 @@ class Item:
     is_shared: bool
 
     @property
-    def standing(self) -> tuple[bool, bool, str]:
+    def category(self) -> tuple[bool, bool, str]:
         """Only items that agree in this are shown as one."""
         blame = self.incident.blame
         return self.is_shared, bool(self.incident.acknowledged_by), blame.incident if blame else ""
@@ -75,8 +75,16 @@ class Group:
     ends_when: str
 
     @property
+    def incident(self) -> Incident:
+        return self.items[0].incident
+
+    @property
+    def is_shared(self) -> bool:
+        return self.items[0].is_shared
+
+    @property
     def trouble(self) -> Hashable:
-        return trouble_of(replace(self.finding, is_common=False)), self.items[0].standing
+        return trouble_of(replace(self.finding, is_common=False)), self.items[0].category
 
 
 def groups_of(host: History, incidents: Sequence[Incident]) -> list[Group]:
@@ -87,7 +95,7 @@ def groups_of(host: History, incidents: Sequence[Incident]) -> list[Group]:
 
     def key(item: Item) -> Hashable:
         root = roots[item].finding
-        return root.part, root.label or trouble_of(replace(root, is_common=False)), item.standing
+        return root.part, root.label or trouble_of(replace(root, is_common=False)), item.category
 
     groups = [_joined(sorted(own, key=lambda item: roots[item] is not item)) for own in grouped(items, key).values()]
     return sorted(groups, key=lambda group: (VERDICTS.index(group.finding.verdict), -(group.finding.shortfall or 0)))
@@ -97,7 +105,7 @@ def _roots(items: Sequence[Item]) -> dict[Item, Item]:
     """For each the item that explains it, or that explains that one in turn."""
     roots = {}
     for item in items:
-        rivals = (other for other in items if other.standing == item.standing)
+        rivals = (other for other in items if other.category == item.category)
         roots[item] = next((other for other in rivals if explains(other.finding, item.finding)), item)
     for item in items:
         for _ in items:

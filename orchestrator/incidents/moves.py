@@ -57,7 +57,7 @@ def _moves(hosts: Iterable[History]) -> Iterator[_Move]:
     """Each card's in their order."""
     stays = defaultdict(list)
     for host in hosts:
-        for card in (*host.roster.former, *host.roster.cards.values()):
+        for card in host.roster.all_cards:
             if card.is_card and follows_card(card.device.device_id):
                 stays[card.device.device_id].append((host.name, card))
     for own in stays.values():
@@ -100,13 +100,8 @@ def _stay(card: Card) -> Stay:
 
 def follow_repeats(hosts: Mapping[str, History]) -> None:
     """A card that keeps failing does so in its next host too."""
-    left = [
-        each
-        for host in hosts.values()
-        for each in host.incidents
-        if each.cause == repeats.REPEAT.name and each.has_left
-    ]
-    for incident in left:
+    left = [each for host in hosts.values() for each in host.incidents if each.has_left]
+    for incident in (each for each in left if each.cause == repeats.REPEAT.name):
         for host in hosts.values():
             if card := host.roster.cards.get(incident.part.device_id):
                 repeats.carry_over(host, incident, card.arrived)

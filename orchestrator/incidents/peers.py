@@ -13,9 +13,8 @@ from orchestrator.checks.identity import ODD_FIRMWARE, ODD_MEMORY, odd_against
 from orchestrator.checks.ports import RAIL_DOWN, RAILS_DOWN
 from orchestrator.expect import shown
 from orchestrator.incidents.fold import History
-from orchestrator.incidents.named import names_in
 from orchestrator.incidents.roster import Profile, missing_devices
-from orchestrator.model import HEALTH, Ending, Finding, Incident, Moment, OpenFinding, Part, incident_id
+from orchestrator.model import HEALTH, Ending, Finding, Incident, Moment, Part, incident_id
 from orchestrator.words import count
 
 SOLD_SIZES = (1, 2, 4, 8)  # a host with so many devices may simply be a smaller one
@@ -101,28 +100,14 @@ def _add(host: History, number: int, votes: Votes, ended: Moment | None, lasting
         while first and _identity(finding) in _identities(host, host.profiles[first - 1][1], votes):
             first -= 1
         opened = host.profiles[first][0]
-        incident = Incident(
-            id=incident_id(finding.part, finding.cause, opened.run_id),
-            first=finding,
-            findings=[OpenFinding(finding, seen)],
-            opened=opened,
-            seen=seen,
-            failed=opened if finding.drains else None,
-            ended=ended,
-            ended_by=_READING if ended else "",
-        )
-        _resolve(host, incident)
+        incident = Incident.of(incident_id(finding.part, finding.cause, opened.run_id), finding, opened, seen)
+        if ended:
+            incident.end(ended, Ending.READING)
+        for decision in host.resolves_of(incident):  # it holds only until the next look at the host
+            if decision.order_on(host.name) >= seen.order:
+                incident.end(Moment(seen.order, decision.at), "resolve", decision.who)
         host.incidents.append(incident)
         host.runs_showing[incident].add(seen.run_id)
-
-
-def _resolve(host: History, incident: Incident) -> None:
-    """Only until the next look at the host, which shows whether it has been repaired."""
-    for decision in host.decisions:
-        is_since_then = decision.order_on(host.name) >= incident.seen.order
-        if decision.type == "resolve" and is_since_then and names_in(decision, incident):
-            incident.ended = Moment(incident.seen.order, decision.at)
-            incident.ended_by, incident.who = "resolve", decision.who
 
 
 def _identities(host: History, profile: Profile, votes: Votes) -> set[object]:

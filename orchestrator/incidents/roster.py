@@ -1,6 +1,6 @@
 """Follows which devices and rails a host has, and finds those that it has lost or swapped."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -94,13 +94,17 @@ class Roster:
         self._rails_had: dict[bool, int] = {}  # by whether a check saw them, since a run in a container may see fewer
         self._rails_lost: set[str] = set()
 
+    @property
+    def all_cards(self) -> list[Card]:
+        """The present ones last."""
+        return [*self.former, *self.cards.values()]
+
     def update(self, seen: Observation, moment: Moment, expected: Expectations, is_accepted: bool) -> Update:
         update, inventory = Update(), seen.inventory
         here = self._identify(seen, update)
         # A card may have been to another host and back since this one was last looked at.
-        self._part_with(
-            [c for d in here if (c := self.cards.get(d.device_id)) and self._moved_at(c, moment)], moment, update
-        )
+        known = [self.cards[device.device_id] for device in here if device.device_id in self.cards]
+        self._part_with([card for card in known if self._moved_at(card, moment)], moment, update)
         for device in here:
             self._list(device, moment, update)
         cards = [device for device in here if not (device.is_stand_in or device.is_cpu)]
@@ -135,13 +139,9 @@ class Roster:
         old = card.device
         if old.is_stand_in:
             return card.successor
-        others = [
-            each.device for each in self.cards.values() if each.is_card and each.device.device_id != old.device_id
-        ]
-        is_split = [each for each in others if "MIG-" in old.device_id + each.device_id]
-        same = _in_place_of(
-            old, [each for each in is_split if None in (each.serial, old.serial) or each.serial == old.serial]
-        )
+        others = [each.device for name, each in self.cards.items() if each.is_card and name != old.device_id]
+        split = [each for each in others if "MIG-" in old.device_id + each.device_id]
+        same = _in_place_of(old, [each for each in split if old.serial is None or each.serial in (None, old.serial)])
         return same.device_id if same else None
 
     def profile(self, expected: Expectations) -> Profile | None:
@@ -204,9 +204,9 @@ class Roster:
             if device.device_id.endswith(":host") and device.is_stand_in and self.cards.keys() - named:
                 continue
             if device.is_stand_in or is_numbered:
-                same = _in_place_of(device._replace(index=number), others) or (
-                    device.is_stand_in and others and others[0]
-                )
+                same = _in_place_of(device._replace(index=number), others)
+            if device.is_stand_in and others:
+                same = same or others[0]
             if same:
                 others.remove(same)
                 update.ids[device.device_id] = same.device_id
@@ -221,9 +221,7 @@ class Roster:
             update.arrived.append(device.device_id)
             return
         if device != card.device:
-            card.device = Device._make(
-                (old if new is None else new for new, old in zip(device, card.device, strict=True))
-            )
+            card.device = card.device._replace(**{k: v for k, v in device._asdict().items() if v is not None})
         card.listed, card.is_missing = moment, False
 
     def _swap(
@@ -269,7 +267,7 @@ class Roster:
         decides alone."""
         withheld, wanted = seen.inventory.withheld, expected.get("devices")
         meant = devices_meant(seen.inventory.devices, expected) if wanted and not cards else cards
-        has = self._count = withheld + len({d.index if "-MIG-" in d.accelerator else d.device_id for d in meant})
+        has = self._count = withheld + count_cards(meant)
         if withheld:
             absent = [card for card in absent if card.is_missing or card.device.is_stand_in]
         moved = [card for card in absent if (card.device.device_id, card.arrived.order) in self._moved]
@@ -287,10 +285,8 @@ class Roster:
             part = Part(seen.host, card.device.device_id)
             update.findings.append(MISSING.finding(part, "missing", evidence, signature=seen.host, **missing))
         if (nameless := self.size - has - len(lost)) > 0:
-            evidence = (
-                f"it has {has}, and `expect` says {wanted}" if wanted else f"it has {has}, where it had {self.size}"
-            )
-            update.findings.append(missing_devices(seen.host, nameless, evidence, **missing))
+            against = f"and `expect` says {wanted}" if wanted else f"where it had {self.size}"
+            update.findings.append(missing_devices(seen.host, nameless, f"it has {has}, {against}", **missing))
 
     def _part_with(self, cards: list[Card], moment: Moment, update: Update) -> None:
         for card in cards:
@@ -320,6 +316,11 @@ class Roster:
             detail = f"it has {count(now.rails, 'rail')}, where it had {had}"
             finding = _RAILS_GONE.finding(Part(seen.host, name="fabric ports"), "missing", "", **_OF_PORTS)
             yield replace(finding, label=_RAILS_GONE.name, detail=detail, extent={"": had - now.rails})
+
+
+def count_cards(devices: Iterable[Device]) -> int:
+    """A card that is split by MIG counts once."""
+    return len({device.index if "-MIG-" in device.accelerator else device.device_id for device in devices})
 
 
 def missing_devices(host: str, number: int, evidence: str, **more: object) -> Finding:

@@ -53,8 +53,8 @@ def blame_shared_parts(hosts: Sequence[History], topology: Topology, peers: Peer
     for (parts, _), own in grouped(named, lambda each: (each.findings[0].finding.blames, each.cause)).items():
         for incident in own:
             incident.was_shared = True
-        if standing := [each for each in own if not each.ended]:
-            _blame(standing, parts, "")
+        if still_open := [each for each in own if not each.ended]:
+            _blame(still_open, parts, "")
     if topology:
         cover = _Cover(topology, peers.hosts)
         others = grouped((each for each in incidents if not each.first.blames), trouble_in)
@@ -70,7 +70,7 @@ def _blame(incidents: Sequence[Incident], parts: tuple[SharedPart, ...], cure: s
     oldest = min(incidents, key=lambda each: (each.opened.at, each.id))
     so_far = (each.blame.incident for each in incidents if each.blame and each.blame.parts == parts)
     blame = Blame(parts, tuple(sorted({each.part.host for each in incidents})), next(so_far, oldest.id), cure)
-    has_failed = any(held.finding.verdict == "fail" for each in incidents for held in each.findings)
+    has_failed = any(each.is_failing for each in incidents)
     for incident in incidents:
         incident.blame, incident.was_shared = blame, True
         if has_failed and not incident.ended:
@@ -126,13 +126,13 @@ def _blame_in_time(incidents: Sequence[Incident], trouble: str, cover: _Cover) -
     events = [(each.opened.at, False, each) for each in incidents]
     events += [(max(each.ended.at, each.opened.at), True, each) for each in incidents if each.ended]
     events.sort(key=lambda event: event[:2])
-    standing: dict[Incident, None] = {}
+    still_open: dict[Incident, None] = {}
     of_fleet = {each for each in incidents if each.was_shared or any(held.is_shared for held in each.findings)}
 
     def look(until: float) -> None:
-        found = list(cover.of(list(standing), trouble))
-        if not (found and of_fleet.intersection(standing) <= set(found[0][1])):  # that is one fault, and no part's
-            found = list(cover.of([each for each in standing if each not in of_fleet], trouble))
+        found = list(cover.of(list(still_open), trouble))
+        if not (found and of_fleet.intersection(still_open) <= set(found[0][1])):  # that is one fault, and no part's
+            found = list(cover.of([each for each in still_open if each not in of_fleet], trouble))
         for parts, own in found:
             own = _without_lone_failure(own)
             for incident in own:
@@ -143,17 +143,17 @@ def _blame_in_time(incidents: Sequence[Incident], trouble: str, cover: _Cover) -
     for are_endings, run in itertools.groupby(events, lambda event: event[1]):
         for number, (at, _, incident) in enumerate(run):
             if not are_endings:
-                standing[incident] = None
+                still_open[incident] = None
                 continue
             if not number:
                 look(at)
-            del standing[incident]
+            del still_open[incident]
     look(float("inf"))
 
 
 def _without_lone_failure(incidents: Sequence[Incident]) -> list[Incident]:
     """One host that fails, where the others only warn, has a fault of its own, and must not have them drained."""
-    failing = {each.part.host for each in incidents if any(held.finding.verdict == "fail" for held in each.findings)}
+    failing = {each.part.host for each in incidents if each.is_failing}
     others = [each for each in incidents if each.part.host not in failing]
     if len(failing) != 1:
         return list(incidents)
@@ -183,16 +183,16 @@ def _spare_most(hosts: Sequence[History], peers: Peers) -> None:
     def is_most(own: Sequence[tuple[History, Incident]]) -> bool:
         return peers.is_most(model_of(own[0][0], own[0][1].first), {host.name for host, _ in own})
 
-    standing = [(host, each) for host in hosts for each in host.incidents if each.blame and not each.ended]
+    still_open = [(host, each) for host in hosts for each in host.open_incidents if each.blame]
     spared = set[Incident]()
     troubles: dict[tuple[str, bool], list[tuple[History, Incident]]] = defaultdict(list)
-    for blame, own in grouped(standing, lambda each: each[1].blame).items():
+    for blame, own in grouped(still_open, lambda each: each[1].blame).items():
         if is_most(own) or all(each.findings[0].finding.signature == IN_DOUBT for _, each in own):
             spared.update(each for _, each in own)
         elif blame:
             troubles[blame.cure or own[0][1].cause, any(each.failed for _, each in own)] += own
     spared.update(each for own in troubles.values() if is_most(own) for _, each in own)
-    for _, incident in standing:
+    for _, incident in still_open:
         for held in incident.findings:
             held.is_shared = incident in spared
 

@@ -41,21 +41,23 @@ class Peers:
 
 
 def mark_shared(hosts: Sequence[History], peers: Peers) -> None:
-    standing = [(host, held) for host in hosts for each in host.incidents if not each.ended for held in each.findings]
-    for (model, *_), group in grouped(standing, lambda each: _story(each[0], each[1].finding)).items():
+    still_open = [(host, held) for host in hosts for each in host.open_incidents for held in each.findings]
+    for (model, *_), group in grouped(
+        still_open, lambda each: _identity_across_hosts(each[0], each[1].finding)
+    ).items():
         usual = statistics.median(held.finding.shortfall or 0 for _, held in group) + SLOWER_THAN_THE_REST
         group = [(host, held) for host, held in group if (held.finding.shortfall or 0) <= usual]
         if peers.is_most(model, {host.name for host, _ in group}):
             for _, held in group:
                 held.is_shared = True
     failed = [(host, each) for host in hosts for each in host.incidents if each.failed]
-    for (model, *_), failures in grouped(failed, lambda each: _story(each[0], each[1].first)).items():
+    for (model, *_), failures in grouped(failed, lambda each: _identity_across_hosts(each[0], each[1].first)).items():
         if len(failures) >= LEAST_HOSTS:
             joined_at = sorted(host.log[0].at for host in hosts if host.name in peers.by_model[model])
             _mark_past([each for _, each in failures], joined_at)
 
 
-def _story(host: History, finding: Finding) -> tuple[Hashable, ...]:
+def _identity_across_hosts(host: History, finding: Finding) -> tuple[Hashable, ...]:
     """Hosts share a fault if they have the same trouble in the same place. A blink of a link is not the same as a link
     that flaps, whereas rates just over and just under a limit are."""
     card = host.roster.cards.get(finding.part.device_id)

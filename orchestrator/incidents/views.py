@@ -22,7 +22,7 @@ from orchestrator.incidents.verdicts import (
     ShownFinding,
     Status,
 )
-from orchestrator.model import UPLINKS, VERDICTS, Device, Incident, worst_of
+from orchestrator.model import UPLINKS, VERDICTS, Device, Incident, host_id, worst_of
 from orchestrator.units import in_unit
 from orchestrator.words import count, part_name, parts_named
 
@@ -39,7 +39,7 @@ def of_run(fleet: Fleet, run_id: str) -> Audit:
     """What the run itself showed. The fleet must have been folded up to that run, and no further."""
     shown = []
     for host in (host for host in fleet.hosts.values() if run_id in host.devices_in):
-        own = [each for each in host.incidents if not each.ended and run_id in host.runs_showing.get(each, ())]
+        own = [each for each in host.open_incidents if run_id in host.runs_showing.get(each, ())]
         shown.append(_Shown(host, host.devices_in[run_id].union(each.part.device_id for each in own), own))
     return _audit(run_id, shown)
 
@@ -51,13 +51,13 @@ def of_check(fleet: Fleet, name: str, run_id: str) -> Audit:
     left_out = {i for i, card in host.roster.cards.items() if i not in host.devices_in[run_id] and not card.is_missing}
     if host.log[-1].inventory.withheld <= 0:  # none on purpose: this check could not see them
         left_out = set()
-    own = [each for each in host.incidents if not each.ended and _device_of(host, each) not in left_out]
+    own = [each for each in host.open_incidents if _device_of(host, each) not in left_out]
     return _audit(run_id, [_Shown(host, host.roster.cards.keys() - left_out, own)], shared_only_warns=True)
 
 
 def of_fleet(fleet: Fleet, run_id: str, max_age_s: float, names: Collection[str] | None = None) -> Status:
     hosts = [host for name, host in fleet.hosts.items() if names is None or name in names]
-    audit = _audit(run_id, [_Shown(h, h.roster.cards, [each for each in h.incidents if not each.ended]) for h in hosts])
+    audit = _audit(run_id, [_Shown(h, h.roster.cards, h.open_incidents) for h in hosts])
     rates = {host.name: _latest_rates(host) for host in hosts}
     devices = [_device_status(each, fleet.hosts[each.host], rates[each.host]) for each in audit.devices]
     devices.sort(key=lambda d: (VERDICTS.index(d.verdict), d.host, d.device_index or 0, d.device_id))
@@ -80,20 +80,20 @@ def _audit(run_id: str, shown: Sequence[_Shown], shared_only_warns: bool = False
     for host, device_ids, incidents in shown:
         devices[host.name] = {i: card.device for i, card in host.roster.cards.items() if i in device_ids}
         groups[host.name] = grouping.groups_of(host, incidents) if incidents else []
-    teller = _Teller(devices)
+    writer = _Writer(devices)
     shared = [(host, group) for host, _, _ in shown for group in groups[host.name] if _is_fleets(group)]
     if shared_only_warns:
-        shared = [(host, _as_warning(group) if group.items[0].is_shared else group) for host, group in shared]
+        shared = [(host, _as_warning(group) if group.is_shared else group) for host, group in shared]
     troubles = grouped(shared, lambda each: _fleet_trouble(*each))
-    fleet = [teller.of_fleet([group for _, group in own]) for own in troubles.values()]
-    of_hosts = {name: teller.of_host([g for g in own if not _is_fleets(g)]) for name, own in groups.items()}
+    fleet = [writer.of_fleet([group for _, group in own]) for own in troubles.values()]
+    of_hosts = {name: writer.of_host([g for g in own if not _is_fleets(g)]) for name, own in groups.items()}
     judged = [
-        _verdict(name, device, teller.findings.get((name, i), []))
+        _verdict(name, device, writer.findings.get((name, i), []))
         for name, own in devices.items()
         for i, device in own.items()
     ]
     sizes = {host.name: host.expected.get("devices", 1) for host, _, _ in shown}
-    for whole in [d for d in judged if d.device_id == f"{d.host}:host" and len(devices[d.host]) == 1]:
+    for whole in [d for d in judged if d.device_id == host_id(d.host) and len(devices[d.host]) == 1]:
         # A host that has never shown its cards stands for as many as `expect` gives it.
         judged += [replace(whole, device_id=f"{whole.host}:missing-{n + 1}") for n in range(1, sizes[whole.host])]
     judged.sort(key=_worst_first)
@@ -104,7 +104,7 @@ def _audit(run_id: str, shown: Sequence[_Shown], shared_only_warns: bool = False
 
 
 def _is_fleets(group: Group) -> bool:
-    return group.items[0].is_shared or bool(group.items[0].incident.blame)
+    return group.is_shared or bool(group.incident.blame)
 
 
 def _as_warning(group: Group) -> Group:
@@ -112,12 +112,12 @@ def _as_warning(group: Group) -> Group:
 
 
 def _fleet_trouble(host: History, group: Group) -> object:
-    if group.items[0].incident.blame:
-        return group.items[0].standing
-    return group.finding.is_common and model_of(host, group.finding), trouble_of(group.finding), group.items[0].standing
+    if group.incident.blame:
+        return group.items[0].category
+    return group.finding.is_common and model_of(host, group.finding), trouble_of(group.finding), group.items[0].category
 
 
-class _Teller:
+class _Writer:
     """Words each group once, and notes it in `findings` for each device that it holds for."""
 
     def __init__(self, devices: Mapping[str, dict[str, Device]]) -> None:
@@ -129,7 +129,7 @@ class _Teller:
         lead, hosts = typical[len(typical) // 2], sorted({group.finding.part.host for group in groups})
         where = f" of {count(len(hosts), 'host')}" if len(hosts) > 1 else ", as on most hosts"
         lead_in = f"On {lead.finding.part.host}, " if len(hosts) > 1 else "Evidence: "
-        if blame := lead.items[0].incident.blame:
+        if blame := lead.incident.blame:
             where = f", which {len(blame.hosts):,} hosts share" if len(blame.hosts) > 1 else ""
             lead_in = "Evidence: " if lead.finding.blames else f"On {lead.finding.part.host} {self._name(lead)}, "
         return FleetFinding(**vars(self._told(lead, groups, "fleet", where, lead_in)), hosts=hosts)
@@ -145,19 +145,18 @@ class _Teller:
 
     def _told(self, lead: Group, groups: Sequence[Group], scope: str, of_hosts: str, lead_in: str) -> ShownFinding:
         finding, part = lead.finding, parts_named(map(self._name, groups))
-        subject, blame = part, lead.items[0].incident.blame
+        subject, blame = part, lead.incident.blame
         if blame:
             subject = " or ".join(each.label for each in blame.parts)
             part = " or ".join(each.label if each.kind == UPLINKS else each.name for each in blame.parts)
-        words = "; ".join(filter(None, [finding.what, finding.cure]))
         told = ShownFinding(
             **{name: getattr(finding, name) for name in ("kind", "family", "case_name", "action")},
-            message=f"{subject}{of_hosts}: {words}. {lead_in}{finding.evidence.rstrip('.')}.",
+            message=f"{subject}{of_hosts}: {finding.advice}. {lead_in}{finding.evidence.rstrip('.')}.",
             cause=finding.label,
             part=part,
             scope=scope,
-            acknowledged=lead.items[0].standing[1],
-            is_of_most=lead.items[0].is_shared,
+            acknowledged=bool(lead.incident.acknowledged_by),
+            is_of_most=lead.is_shared,
             blames=blame.parts if blame else (),
             **_own_fields(lead, groups),
         )
@@ -180,11 +179,7 @@ class _Teller:
             devices.update({name: Device(name, model, is_stand_in=True) for name in names})
             return names
         concerned = {each for item in group.items for each in (item.finding.part.device_id, *item.finding.concerns)}
-        return (
-            [each for each in devices if each in concerned]
-            if finding.concerns and concerned & devices.keys()
-            else list(devices)
-        )
+        return [each for each in devices if finding.concerns and each in concerned] or list(devices)
 
     def _name(self, group: Group) -> str:
         part = group.finding.part
@@ -195,7 +190,7 @@ class _Teller:
 def _own_fields(lead: Group, groups: Sequence[Group]) -> dict[str, Any]:
     incidents = list(dict.fromkeys(item.incident for group in groups for item in group.items))
     opened, seen = min((each.opened for each in incidents), key=lambda m: m.at), max(each.seen for each in incidents)
-    first = lead.items[0].incident
+    first = lead.incident
     return {
         "verdict": worst_of(group.finding.verdict for group in groups),
         "cases": lead.cases,
@@ -233,12 +228,8 @@ def _latest_rates(host: History) -> dict[str, dict[str, dict[str, Any]]]:
         for family, case_name, unit, values in seen.headlines:
             for device, value in zip(seen.inventory.devices, values, strict=True):
                 if value is not None:
-                    rates[device.device_id][family] = {
-                        "family": family,
-                        "case_name": case_name,
-                        "unit": unit,
-                        "value": in_unit(value, unit),
-                    }
+                    case = {"family": family, "case_name": case_name, "unit": unit}
+                    rates[device.device_id][family] = case | {"value": in_unit(value, unit)}
     return rates
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.causes import cause
 from orchestrator.groups import grouped
 from orchestrator.judge.links import ends_of
+from orchestrator.judge.stated import Flagged
 from orchestrator.model import IN_DOUBT, UPLINKS, Ending, Finding, Part, SharedPart, is_of_fleet
 from orchestrator.plan.host_lists import expand, fold_hosts
 from orchestrator.store.schema import Row
@@ -29,7 +30,6 @@ _OF_A_GUESS = "check the switches there. To have them named, import the output o
 _GUESSED = re.compile(r"the network between (\S+) and (\S+)")
 ACROSS = " across "
 
-Flagged = tuple[Row, Finding]
 Ends = tuple[End, End]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from orchestrator.judge import tables
-from orchestrator.model import INVENTORY, UNCOUNTED, UNKNOWN_MODEL
+from orchestrator.model import INVENTORY, UNCOUNTED, UNKNOWN_MODEL, host_id
 from orchestrator.plan.host_lists import matches_any
 from orchestrator.store.database import Database, literal, one_of
 from orchestrator.store.manifest import Manifest
@@ -49,7 +49,7 @@ def add_planned(db: Database, run: Run, manifest: Manifest, message: str) -> Non
 
 
 def add_absent_hosts(db: Database, run: Run, names: Iterable[str]) -> None:
-    if subjects := [{"host": name, "accelerator": UNKNOWN_MODEL, "device_id": f"{name}:host"} for name in names]:
+    if subjects := [{"host": name, "accelerator": UNKNOWN_MODEL, "device_id": host_id(name)} for name in names]:
         _add(db, run, [(subjects, [(INVENTORY, "host")])], _ABSENT)
 
 

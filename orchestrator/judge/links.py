@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.causes import Cause, cause
 from orchestrator.judge.reasons import NETWORK
-from orchestrator.judge.stated import STOPS, UNAVAILABLE
+from orchestrator.judge.stated import STOPS, UNAVAILABLE, Flagged
 from orchestrator.model import Ending, Finding, Part, is_of_fleet, source_of
 from orchestrator.store.schema import Row
 from orchestrator.words import some_of
@@ -106,7 +106,7 @@ class Links:
     def __init__(
         self,
         tried: Sequence[Row],
-        bad: Sequence[tuple[Row, Finding]],
+        bad: Sequence[Flagged],
         names: Mapping[tuple[str, str], str],
         ignores: Callable[[Row], bool] = lambda row: False,
     ) -> None:
@@ -128,7 +128,7 @@ class Links:
         self._working = {(end.case, end.host) for end in well}
         self._stops = _Stops([row for row in tried if row["is_network"]])
 
-    def blamed(self) -> Iterator[tuple[Row, Finding]]:
+    def blamed(self) -> Iterator[Flagged]:
         stated = {(ends_of(row), finding.label): finding for row, finding in self._bad if finding.is_stated}
         owned = {
             (ends, label): finding for (ends, label), finding in stated.items() if (ends[::-1], label) not in stated

@@ -15,6 +15,7 @@ from orchestrator.judge.observations import observe_host
 from orchestrator.judge.scatter import add_scatter
 from orchestrator.judge.sensors import sensor_findings
 from orchestrator.judge.slowness import rate_findings
+from orchestrator.judge.stated import Flagged
 from orchestrator.judge.votes import vote_findings
 from orchestrator.model import HEALTH, Decision, Expectations, Finding, Headline, Observation
 from orchestrator.plan.criteria import Criteria
@@ -127,7 +128,7 @@ class JudgedRun:
             retested = f"{count(cases, 'case')} on {count(devices, 'device')}"
             yield f"Retested: {retested}, of which {slow:,} stayed slow. The best attempt counts."
 
-    def _findings(self, summed: Sequence[Row], watched: Watched) -> tuple[list[tuple[Row, Finding]], dict[str, float]]:
+    def _findings(self, summed: Sequence[Row], watched: Watched) -> tuple[list[Flagged], dict[str, float]]:
         """With the rate across each shared part that has been blamed."""
         db, widths = self.db, "select distinct host, device_id, pcie_width from history_stored where pcie_width > 0"
         found = [*summaries.plain_findings(db), *vote_findings(db), *rate_findings(db, self.criteria.thresholds)]
@@ -211,7 +212,7 @@ def _complete(db: Database, catalog: Catalog, run: Run, criteria: Criteria) -> N
     if criteria.replaces_expect:  # the hosts' own checks held them to other terms
         of_expect = f"select kind from kinds where family = '{HEALTH}' and case_name = 'expect'"
         db.execute(f"delete from run_stored where kind in ({of_expect})")
-    if criteria.expect and not any(run.plan.get(key) for key in ("hosts", "accelerators", "devices")):
+    if criteria.expect and not run.is_narrowed:
         lacking.add_absent_hosts(db, run, criteria.absent_hosts(_hosts_in(db)))
 
 

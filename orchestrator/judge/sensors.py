@@ -14,10 +14,10 @@ from orchestrator.checks import gpu, pcie, throttling
 from orchestrator.groups import grouped
 from orchestrator.judge import reasons
 from orchestrator.judge.observations import MEMORY_COUNTERS
-from orchestrator.judge.stated import on_row
+from orchestrator.judge.stated import Flagged, on_row
 from orchestrator.judge.summaries import LINK_WIDTH, POWER_LIMIT
 from orchestrator.judge.tables import first_of_each
-from orchestrator.model import HEALTH, Finding
+from orchestrator.model import HEALTH
 from orchestrator.store.database import Database
 from orchestrator.store.schema import Row
 from orchestrator.words import follows_card
@@ -32,10 +32,10 @@ _MEMORY_CAUSES = {
     "ecc_corrected_new": gpu.ECC_CORRECTED,
 }
 
-Flagged = Iterator[tuple[Row, Finding]]
 
-
-def sensor_findings(db: Database, summaries: Sequence[Row], widths: Iterable[tuple[str, str, int]]) -> Flagged:
+def sensor_findings(
+    db: Database, summaries: Sequence[Row], widths: Iterable[tuple[str, str, int]]
+) -> Iterator[Flagged]:
     """`widths` has the host, the device id and the lanes of each link in the earlier runs."""
     working = [summary for summary in summaries if summary["family"]]
     yield from _under_load(db)
@@ -51,12 +51,12 @@ def _card(host: str, device_id: str) -> tuple[str, str]:
     return "" if follows_card(device_id) else host, device_id
 
 
-def _sensed(why: Cause, row: Row, source: str, detail: str, **more: Any) -> tuple[Row, Finding]:
+def _sensed(why: Cause, row: Row, source: str, detail: str, **more: Any) -> Flagged:
     row = {"last_at": row.get("at"), **row, "sources": [source]}
     return row, on_row(why, row, "sensor", "", **{"label": why.name, "detail": detail} | more)
 
 
-def _under_load(db: Database) -> Flagged:
+def _under_load(db: Database) -> Iterator[Flagged]:
     """These show only while it works, so the family that showed one must run again."""
     is_hot, is_braked, is_slowed = (f"contains(lower(throttle_reasons), '{word}')" for word in _THROTTLE_WORDS)
     suspected, throttles = [], db.tuples("select distinct throttle_reasons from run_stored")
@@ -78,7 +78,7 @@ def _under_load(db: Database) -> Flagged:
                 yield _sensed(found.cause, row, row["family"], found.detail, extent=extent)
 
 
-def _memory(summary: Row) -> Flagged:
+def _memory(summary: Row) -> Iterator[Flagged]:
     told = set()
     for column, least, words in reasons.MEMORY_READINGS:
         why = _MEMORY_CAUSES[column]
@@ -89,7 +89,7 @@ def _memory(summary: Row) -> Flagged:
             yield _sensed(why, summary, MEMORY_COUNTERS, words.format(summary[column]), **own)
 
 
-def _lanes(peers: Sequence[Row], widest: Mapping[tuple[str, str], int]) -> Flagged:
+def _lanes(peers: Sequence[Row], widest: Mapping[tuple[str, str], int]) -> Iterator[Flagged]:
     read = [summary for summary in peers if summary["working_width"]]
     has_peers = len({(summary["host"], summary["device_id"]) for summary in read}) > 1
     of_peers = max((summary["working_width"] for summary in read), default=0)
@@ -106,7 +106,7 @@ def _lanes(peers: Sequence[Row], widest: Mapping[tuple[str, str], int]) -> Flagg
             yield _sensed(why, summary, LINK_WIDTH, detail, label="pcie", extent=extent)
 
 
-def _power_limits(peers: Sequence[Row]) -> Flagged:
+def _power_limits(peers: Sequence[Row]) -> Iterator[Flagged]:
     read = [summary for summary in peers if summary["working_limit_w"]]
     of_peers = statistics.median(summary["working_limit_w"] for summary in read) if len(read) > 1 else None
     for summary in read:

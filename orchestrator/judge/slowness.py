@@ -9,9 +9,9 @@ from orchestrator.causes import Cause, cause
 from orchestrator.judge import past, rule, speed
 from orchestrator.judge.reasons import Reason, explain
 from orchestrator.judge.rule import FAIL, FINE, Limit
-from orchestrator.judge.stated import on_row
+from orchestrator.judge.stated import Flagged, on_row
 from orchestrator.judge.tables import READINGS, first_of_each, with_rows
-from orchestrator.model import AGAINST_EXPECT, DAY_S, Ending, Finding, Part
+from orchestrator.model import AGAINST_EXPECT, DAY_S, Ending, Part
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.store.database import Database
 from orchestrator.store.schema import Row
@@ -81,10 +81,8 @@ select key, is_own, {", ".join(READINGS)}, driver_version, software from history
     union all select work, false, arg_max(row_id, value) from stored_peers group by all
 ) using (row_id)"""
 
-Flagged = Iterator[tuple[Row, Finding]]
 
-
-def rate_findings(db: Database, thresholds: Thresholds) -> Flagged:
+def rate_findings(db: Database, thresholds: Thresholds) -> Iterator[Flagged]:
     if db.has(f"notable where grade > {FINE}"):
         yield from _slow(db)
     if db.has("notable where is_disturbed"):  # such work can show only that its subject is fast
@@ -103,18 +101,18 @@ def rate_findings(db: Database, thresholds: Thresholds) -> Flagged:
         yield from _collapsing(db)
 
 
-def _of_rate(why: Cause, row: Row, kind: str, evidence: str, **more: Any) -> tuple[Row, Finding]:
+def _of_rate(why: Cause, row: Row, kind: str, evidence: str, **more: Any) -> Flagged:
     if row["subject"] == "host":
         more["part"] = Part(row["host"], name="interconnect" if row["bound_by"] == "fabric" else "host")
     return row, on_row(why, row, kind, f" {evidence}", **{"cause": kind, "label": why.name} | more)
 
 
-def _explained(reason: Reason, row: Row, kind: str, evidence: str, **more: Any) -> tuple[Row, Finding]:
+def _explained(reason: Reason, row: Row, kind: str, evidence: str, **more: Any) -> Flagged:
     more |= {"verdict": "fail" if row["grade"] == FAIL else "warn", "shortfall": row["shortfall"]}
     return _of_rate(reason.cause, row, kind, evidence, detail=reason.detail, **more)
 
 
-def _slow(db: Database) -> Flagged:
+def _slow(db: Database) -> Iterator[Flagged]:
     """The cases of a family and timing are slow for one reason, which the worst of them shows best."""
     keys = "host, near, family, timing, bound_by, is_common, if(subject = 'link', row_id, -1)"
     has_waited = f"coalesce(waited_share >= {EXPLAINS} * shortfall and least_grade = {FINE}, false)"
@@ -168,7 +166,7 @@ def _to_beat(own: Row) -> float:
     return max(faster, own["least_rate"] or 0)
 
 
-def _suspect(db: Database) -> Flagged:
+def _suspect(db: Database) -> Iterator[Flagged]:
     for own in first_of_each(db, with_rows("suspects"), "host, device_id"):
         usual = "its peak" if own["is_above_peak"] else "its peers' rate"
         evidence = f" read {amount(own['value'], own['unit'])}, {own['value'] / own['usual']:.1f} times {usual}"
@@ -201,7 +199,7 @@ def _faded(limits: Thresholds) -> str:
         where grade > {FINE} or dip >= if(is_shared, {limits.shared_fail_below}, {limits.fail_below})"""
 
 
-def _fading(db: Database) -> Flagged:
+def _fading(db: Database) -> Iterator[Flagged]:
     usual = {row["row_id"]: row for row in db.rows("from run where row_id in (select usual_row from faded)")}
     for own in first_of_each(db, with_rows("faded"), "row_id"):
         how = "fell by {:.0%} over {:.0f} s of load" if own["grade"] else "dipped by {:.0%} after {:.0f} s of load"
@@ -209,7 +207,7 @@ def _fading(db: Database) -> Flagged:
         yield _explained(explain(own, [usual[own["usual_row"]]]), own, "fading", evidence)
 
 
-def _collapsing(db: Database) -> Flagged:
+def _collapsing(db: Database) -> Iterator[Flagged]:
     """It needs no reference. One that a reference has shown to be slow is told as that."""
     unflagged = f"(from collapses anti join (from notable where grade > {FINE}) using (row_id))"
     for own in first_of_each(db, with_rows(unflagged, ["value"]), "host, near, family", "shortfall desc"):

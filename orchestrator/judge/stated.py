@@ -11,9 +11,22 @@ import orchestrator.checks.judging  # for the causes that it declares
 import orchestrator.topology.cabling  # noqa: F401  # likewise
 from orchestrator.causes import CAUSES, Cause, cause
 from orchestrator.checks.registry import built_in
-from orchestrator.model import ANY_ANSWER, ANY_RATE, HEALTH, INVENTORY, OWN_RATE, Ending, Finding, Part, SharedPart
+from orchestrator.model import (
+    ANY_ANSWER,
+    ANY_RATE,
+    HEALTH,
+    INVENTORY,
+    OWN_RATE,
+    Ending,
+    Finding,
+    Part,
+    SharedPart,
+    host_id,
+)
 from orchestrator.store.schema import Row, parse_pairs
 from tasks.spec import as_signs
+
+Flagged = tuple[Row, Finding]  # a finding, with the row that shows it best
 
 STOPS = ("error", "timeout")  # statuses of work that did not end
 _READING = Ending.READING
@@ -38,7 +51,7 @@ def is_stated(row: Row) -> bool:
 def is_of_device(row: Row) -> bool:
     """A host's own row names no device, unless it says which."""
     is_described = row.get("device_index") is not None or row.get("device_kind") is not None
-    return is_described or not (row.get("subject") == "host" or row["device_id"] == f"{row['host']}:host")
+    return is_described or not (row.get("subject") == "host" or row["device_id"] == host_id(row["host"]))
 
 
 def on_row(why: Cause, row: Row, kind: str, evidence: str, **more: Any) -> Finding:

@@ -10,8 +10,9 @@ from typing import Any
 from orchestrator.checks.under_load import SELF_TEST
 from orchestrator.judge import stated
 from orchestrator.judge.observations import MEMORY_COUNTERS
+from orchestrator.judge.stated import Flagged
 from orchestrator.judge.tables import first_of_each
-from orchestrator.model import ALL_CASES, ANY_RATE, HEALTH, INVENTORY, OWN_RATE, Finding
+from orchestrator.model import ALL_CASES, ANY_RATE, HEALTH, INVENTORY, OWN_RATE
 from orchestrator.store.database import Database, one_of
 from orchestrator.store.schema import Row
 
@@ -124,7 +125,7 @@ def _readings_in(summary: Row) -> tuple[str, ...]:
     return tuple(source for source, column in read.items() if summary[column] is not None)
 
 
-def plain_findings(db: Database) -> Iterator[tuple[Row, Finding]]:
+def plain_findings(db: Database) -> Iterator[Flagged]:
     """No later attempt clears a wrong result, a crash or a hang."""
     rows, is_flagged = [], "status not in ('ok', 'skipped') or is_stated"
     if db.has(f"run_stored where {is_flagged}"):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.causes import cause
 from orchestrator.groups import grouped
-from orchestrator.judge.stated import on_row
+from orchestrator.judge.stated import Flagged, on_row
 from orchestrator.judge.tables import first_of_each
-from orchestrator.model import Ending, Finding
+from orchestrator.model import Ending
 from orchestrator.store.database import Database
 from orchestrator.store.schema import Row
 from orchestrator.words import count
@@ -35,14 +35,14 @@ _DISPUTED = """(
     qualify min(digest) over (partition by electorate) <> max(digest) over (partition by electorate))"""
 
 
-def vote_findings(db: Database) -> Iterator[tuple[Row, Finding]]:
+def vote_findings(db: Database) -> Iterator[Flagged]:
     if db.has("run_stored where digest is not null"):
         ballots = first_of_each(db, _DISPUTED, "electorate, host, device_id, digest")
         for alike in grouped(ballots, lambda row: row["electorate"]).values():
             yield from _odd_ones(alike)
 
 
-def _odd_ones(ballots: Sequence[Row]) -> Iterator[tuple[Row, Finding]]:
+def _odd_ones(ballots: Sequence[Row]) -> Iterator[Flagged]:
     """Two broken devices do not make the same mistake, so a digest that several have is another software's. Only the
     devices of one host are sure to have the same, and where many of those differ the kernel may not repeat."""
     votes, hosts = Counter(row["digest"] for row in ballots), grouped(ballots, lambda row: row["host"])

@@ -99,7 +99,7 @@ class Observer:
     def _live_since_of(self, run: Run) -> float | None:
         """A run stores its rows as it measures. So those of an unfinished one that no earlier command has met are newer
         than all that those commands knew, whatever its driver's clock says."""
-        if run.manifest and not run.manifest.finished and any(log.documents for log in self.memory.logs.values()):
+        if run.is_unfinished and any(log.documents for log in self.memory.logs.values()):
             return 0
         return self._live_since if run.manifest else None
 

@@ -3,25 +3,24 @@
 import getpass
 import os
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.incidents.fleet import Fleet
 from orchestrator.incidents.named import named
 from orchestrator.incidents.verdicts import DeviceStatus, ShownFinding, Status
 from orchestrator.incidents.views import as_time
-from orchestrator.model import DAY_S, HEALTH, Decision, Incident, Observation
+from orchestrator.model import DAY_S, HEALTH, Decision, Incident, Observation, host_id
 from orchestrator.plan.host_lists import expand, fold_hosts, is_glob, matches_any, names_of
 from orchestrator.plan.overrides import Overrides
+from orchestrator.state.catch_up import Observer
 from orchestrator.state.memory import Memory
 from orchestrator.state.now import MAX_AGE_S, fleet_now, remember, status_of
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.decisions import load_decisions, record
+from orchestrator.store.runs import Catalog, Run
 from orchestrator.words import device_label, is_device, some_of
-
-if TYPE_CHECKING:
-    from orchestrator.store.runs import Catalog, Run
 
 ACK_LASTS_S = 30 * DAY_S
 
@@ -63,7 +62,7 @@ def _about_incidents(
         kinds = f", only {some_of(sorted({finding.kind for finding in found}))}" if found else ""
         raise UsageError(f"{target} has no finding{f' of the kind {kind!r}' if kind else ''} to {verb}{kinds}")
     incidents = tuple(name for each in dict.fromkeys(chosen) for name in named(each))
-    orders = {name.part.host: _last_order(fleet, name.part.host) for name in incidents}
+    orders = {name.part.host: fleet.history_of(name.part.host).last.order for name in incidents}
     decision = _decision(type_, memory.now, _given(reason), target=target, incidents=incidents, orders=orders, **more)
     record(memory.dataset, decision)
     return decision
@@ -73,10 +72,6 @@ def _is_called(finding: ShownFinding, name: str) -> bool:
     """By an incident's id, or by the name of a shared part."""
     of_parts = (text.lower() for part in finding.blames for text in (part.name, part.label))
     return name in (finding.incident, *(each.id for each in finding.incidents), *of_parts)
-
-
-def _last_order(fleet: Fleet, name: str) -> float:
-    return fleet.history_of(name).last.order
 
 
 def _kinds_of(incident: Incident, *shown: str | None) -> set[str | None]:
@@ -110,65 +105,59 @@ def accept(
     devices: Sequence[str] = (),
 ) -> Decision:
     """Makes a run the new normal of the chosen devices, and retires hosts that it lacks."""
-    from orchestrator.state.catch_up import Observer
-
     reason, observer, fleet = _given(reason), Observer(memory), fleet_now(memory, Overrides())
     status, catalog = status_of(memory, fleet, hosts), observer.catalog
-    narrowed = [
-        d
-        for d in status.devices
-        if matches_any([d.accelerator], accelerators) and (not devices or _is_among(d, devices))
-    ]
+    narrowed = [device for device in status.devices if matches_any([device.accelerator], accelerators)]
+    narrowed = [device for device in narrowed if not devices or _is_among(device, devices)]
     run = catalog.find(run_id) if run_id else _latest_for(catalog, {device.host for device in narrowed}, status)
     observations = observer.judge(run, Overrides())[1]
     present = _answering(observations)
     chosen = [device for device in narrowed if (device.host, device.device_id) in present]
-    is_outright = {d.device_id: bool(devices) or _is_named_outright(d.host, hosts) for d in chosen}
-    left_out = [device for device in chosen if _has_own_failure(device, status) and not is_outright[device.device_id]]
-    accepted = [device for device in chosen if device not in left_out]
+    failing = set() if devices else _with_own_failures(status, hosts)
+    left_out = [device for device in chosen if (device.host, device.device_id) in failing]
+    pairs = {(device.host, device.device_id) for device in chosen} - failing
+    accepted = {host for host, _ in pairs}
+    pairs |= present & {(host, host_id(host)) for host in accepted}
 
-    came_later = {
-        host for later in catalog.everything[catalog.everything.index(run) + 1 :] for host in later.hosts.values()
-    }
+    came_later = {host for later in _after(run, catalog.everything) for host in later.hosts.values()}
     lacking = set() if devices else {device.host for device in narrowed} - {host for host, _ in present}
     # A list that takes in hosts of the run chooses whose rates to accept, and sends none away.
     retired = [host for host in sorted(lacking - came_later) if _may_retire(host, status, bool(hosts) and not chosen)]
     if not (accepted or retired):
         raise UsageError(_why_nothing(run, left_out, lacking if hosts else set()))
-    pairs = {(device.host, device.device_id) for device in accepted}
-    pairs |= {
-        (host, name) for host, name in present if name == f"{host}:host" and any(d.host == host for d in accepted)
-    }
     decision = _decision(
         "accept",
         memory.now,
         reason,
-        runs=({} if devices else _losses(fleet, hosts, pairs)) | ({run.run_id: frozenset(pairs)} if pairs else {}),
+        runs=({} if devices else _losses(fleet, hosts, accepted)) | ({run.run_id: frozenset(pairs)} if pairs else {}),
         devices_only=bool(devices),
         retired=tuple(retired),
-        orders={host: _last_order(fleet, host) for host in retired},
-        left_out=tuple(_labels(left_out, chosen)),
-        drained=tuple(sorted({host for host, _ in pairs} & {*status.hosts_to_drain(), *status.hosts_spared()})),
+        orders={host: fleet.history_of(host).last.order for host in retired},
+        left_out=_labels(left_out, accepted),
+        drained=tuple(sorted(accepted & {*status.hosts_to_drain(), *status.hosts_spared()})),
     )
     record(memory.dataset, decision)
     memory.decide(decision)
     # The accepted run may have been pruned from a log, and the runs after it were judged against an older past.
     logged = {(each.host, each.run_id) for log in memory.observations.values() for each in log}
     memory.add(each for each in observations if (each.host, each.run_id) not in logged)
-    later = catalog.runs[catalog.runs.index(run) + 1 :] if run in catalog.runs else []
-    observer.observe({each: {host for host, _ in pairs} for each in later if pairs})
+    observer.observe({later: accepted for later in _after(run, catalog.runs) if accepted})
     memory.save()
     return decision
 
 
-def _losses(fleet: Fleet, hosts: Sequence[str], pairs: set[tuple[str, str]]) -> dict[str, frozenset[tuple[str, str]]]:
+def _after(run: Run, runs: Sequence[Run]) -> Sequence[Run]:
+    return runs[runs.index(run) + 1 :] if run in runs else []
+
+
+def _losses(fleet: Fleet, hosts: Sequence[str], accepted: set[str]) -> dict[str, frozenset[tuple[str, str]]]:
     """The checks that first missed a part of a host that is named outright, since the run may be older than they."""
-    named_hosts = [fleet.hosts[name] for name in {host for host, _ in pairs} if _is_named_outright(name, hosts)]
+    named_hosts = [fleet.hosts[name] for name in accepted if _is_named_outright(name, hosts)]
     return {
-        incident.opened.run_id: frozenset([(host.name, f"{host.name}:host")])
+        incident.opened.run_id: frozenset([(host.name, host_id(host.name))])
         for host in named_hosts
-        for incident in host.incidents
-        if not incident.ended and incident.first.kind == "missing"
+        for incident in host.open_incidents
+        if incident.first.kind == "missing"
         if any(each.run_id == incident.opened.run_id and each.origin == "check" for each in host.log)
     }
 
@@ -194,32 +183,33 @@ def _is_named_outright(host: str, hosts: Sequence[str]) -> bool:
     return bool(names) and matches_any(names_of(host), names)
 
 
-def _has_own_failure(device: DeviceStatus, status: Status) -> bool:
-    """Whoever accepts a change of the whole fleet may not know of it. A missing card counts against its host."""
-    own = [finding for finding in device.findings if finding.scope != "fleet" and finding.drains()]
-    of_host = (f for other in status.devices if other.host == device.host for f in other.findings if f.scope != "fleet")
-    return bool(own) or any(finding.kind == "missing" and finding.drains() for finding in of_host)
+def _with_own_failures(status: Status, hosts: Sequence[str]) -> set[tuple[str, str]]:
+    """Whoever accepts a change of the whole fleet may not know of them. A missing card counts against its host."""
+    own = [
+        (d, finding) for d in status.devices for finding in d.findings if finding.scope != "fleet" and finding.drains()
+    ]
+    short = {device.host for device, finding in own if finding.kind == "missing"}
+    failing = [device for device, _ in own] + [device for device in status.devices if device.host in short]
+    return {(device.host, device.device_id) for device in failing if not _is_named_outright(device.host, hosts)}
 
 
-def _labels(left_out: Sequence[DeviceStatus], chosen: Sequence[DeviceStatus]) -> Iterable[str]:
-    partly = {device.host for device in chosen if device not in left_out} if left_out else set()
-    return dict.fromkeys(
-        device_label(d.host, d.device_kind, d.device_index) if d.host in partly else d.host for d in left_out
-    )
+def _labels(left_out: Sequence[DeviceStatus], accepted: set[str]) -> tuple[str, ...]:
+    labels = (device_label(d.host, d.device_kind, d.device_index) if d.host in accepted else d.host for d in left_out)
+    return tuple(dict.fromkeys(labels))
 
 
-def _why_nothing(run: "Run", left_out: Sequence[DeviceStatus], lacking: set[str]) -> str:
+def _why_nothing(run: Run, left_out: Sequence[DeviceStatus], lacking: set[str]) -> str:
     if left_out:
         return "each chosen device has a failure of its own: to accept it too, name it with --host or --device"
     why = f"; {some_of(sorted(lacking))} gave a wrong result lately, or was seen later" if lacking else ""
     return f"run {run.run_id} has none of the chosen devices, and no host can be retired{why}"
 
 
-def _latest_for(catalog: "Catalog", names: set[str], status: Status) -> "Run":
+def _latest_for(catalog: Catalog, names: set[str], status: Status) -> Run:
     """The latest finished one that was meant to cover any of those hosts that still answer."""
     names = names - {host.host for host in status.hosts if host.is_silent}
     measured = [run for run in catalog.runs if list(run.families) != [HEALTH] and not run.is_scan]
-    whole = [run for run in measured if run.summary()["finished"] is not False]
+    whole = [run for run in measured if not run.is_unfinished]
     for run in reversed(whole or catalog.runs):
         is_meant = run.manifest and any(matches_any([name], run.plan.get("hosts", ())) for name in names)
         if is_meant or not names.isdisjoint(run.hosts.values()):

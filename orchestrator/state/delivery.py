@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from orchestrator.errors import UsageError
 from orchestrator.expect import speed_limits
 from orchestrator.incidents.acceptance import BURN_IN, NETWORK, HostAcceptance, Reason, Tried, of_delivery
-from orchestrator.model import COMMANDS, HEALTH, INVENTORY, Device
+from orchestrator.model import COMMANDS, HEALTH, INVENTORY, Device, host_id
 from orchestrator.plan.expect import absent_hosts, expected_of
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.now import fleet_now, remember, status_of
@@ -83,7 +83,7 @@ def open_delivery(dataset: Dataset, overrides: Overrides) -> Delivery:
     _load_rows(db, catalog, {seen.host: host.name for host in hosts for seen in host.log})
     tried, lowest = _tried(db), defaultdict[str, dict[tuple[str, str], float]](dict)
     if any(speed_limits(host.expected) for host in hosts):
-        present = [name for host in hosts for name in (*host.roster.cards, f"{host.name}:host")]
+        present = [name for host in hosts for name in (*host.roster.cards, host_id(host.name))]
         db.add("present", ({"device_id": name} for name in present), {"device_id": "varchar"})
         for host, case, unit, rate in db.tuples(_LOWEST):
             lowest[host][case, unit] = rate
@@ -92,7 +92,8 @@ def open_delivery(dataset: Dataset, overrides: Overrides) -> Delivery:
 
     status = status_of(memory, fleet)
     status = replace(status, unread=status.unread | {f.host for f in catalog.files if f.path in catalog.damaged})
-    judged = of_delivery(hosts, status, tried, {r.run_id: _is_whole(r) for r in runs if r.origin != "check"}, lowest)
+    are_whole = {run.run_id: bool(run.manifest) and not run.is_narrowed for run in runs if run.origin != "check"}
+    judged = of_delivery(hosts, status, tried, are_whole, lowest)
     for name in retired:
         cards = [(Device(name, is_stand_in=True), "untested")] * overrides.expected_of(name).get("devices", 1)
         judged.append(HostAcceptance(name, [Reason("untested", "It has been retired with `accept`.")], cards))
@@ -117,7 +118,3 @@ def _tried(db: Database) -> list[Tried]:
     for host, device_id, test, case_name in db.tuples(_LEFT_OUT):
         left_out[host, "" if test == NETWORK else device_id, test].append(case_name)
     return [Tried._make((*row, left_out.get(row[:3], ()))) for row in db.tuples(_TRIED)]
-
-
-def _is_whole(run: Run) -> bool:
-    return bool(run.manifest) and not any(run.plan.get(key) for key in ("hosts", "accelerators", "devices"))

@@ -95,8 +95,7 @@ def open_dossier(dataset: Dataset, name: str, overrides: Overrides) -> Dossier:
 
 def _find(fleet: Fleet, name: str, dataset: Dataset) -> tuple[Device, list[History]]:
     """With the hosts that have had it, the latest last."""
-    hosts = (*fleet.hosts.values(), *fleet.retired)
-    cards = [(card, host) for host in hosts for card in (*host.roster.former, *host.roster.cards.values())]
+    cards = [(card, host) for host in fleet.all_hosts for card in host.roster.all_cards]
     cards.sort(key=lambda each: (each[0].listed.order, each[0].left is None))
     stays = [(card.device, host) for card, host in cards]
     named = [(d, host) for d, host in stays if is_device(name, host.name, d.device_id, d.index, d.serial)]

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 from orchestrator.errors import UsageError
 from orchestrator.groups import grouped
@@ -17,8 +17,6 @@ from orchestrator.store.logs import NO_HOST, Log
 from orchestrator.store.records import run_id_of
 from orchestrator.topology import layers
 from orchestrator.topology.wiring import Topology
-
-NOT_RESULTS = layout.NOT_RESULTS
 
 
 class Memory:
@@ -59,7 +57,7 @@ class Memory:
 
     @property
     def damaged(self) -> dict[str, str]:
-        return {path: cause for path, cause in self.unreadable.items() if cause != NOT_RESULTS}
+        return {path: cause for path, cause in self.unreadable.items() if cause != layout.NOT_RESULTS}
 
     def fleet(self) -> Fleet:
         """Under the terms that each observation was made with."""
@@ -151,7 +149,7 @@ class Memory:
             return False
         self.prune()
         for host, history in self.fleet().hosts.items():
-            self.logs[host].open_causes = {each.cause for each in history.incidents if not each.ended}
+            self.logs[host].open_causes = {each.cause for each in history.open_incidents}
         whole = self._changed.difference(file.host for file in self.closed_folders)
         changed, self._changed = [self.logs[host] for host in sorted(whole)], set()
         with contextlib.suppress(UsageError):
@@ -164,8 +162,6 @@ class Memory:
 
 
 def pruned(fleet: Fleet, hosts: Collection[str]) -> dict[str, list[Observation]]:
-    histories: Sequence = [
-        each for each in (*fleet.hosts.values(), *fleet.retired) if any(o.host in hosts for o in each.log)
-    ]
+    histories = [each for each in fleet.all_hosts if any(seen.host in hosts for seen in each.log)]
     kept = grouped((each for history in histories for each in worth_keeping(history)), lambda each: each.host)
     return {host: sorted(own, key=lambda each: each.order) for host, own in kept.items() if host in hosts}

@@ -1,21 +1,23 @@
 """The fleet now, from all that its dataset remembers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.errors import UsageError
+from orchestrator.groups import grouped
 from orchestrator.incidents import order, shared_parts, views
 from orchestrator.incidents.endings import rate_terms
 from orchestrator.incidents.fleet import Fleet, Terms, fold
 from orchestrator.incidents.moves import Logs
 from orchestrator.incidents.verdicts import Status
-from orchestrator.model import DAY_S, Device, Inventory, Observation
+from orchestrator.model import DAY_S, Device, Inventory, Observation, Part, host_id
 from orchestrator.plan.host_lists import fold_hosts, matches_any, names_of
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.catch_up import Observer
-from orchestrator.state.memory import NOT_RESULTS, Memory
+from orchestrator.state.memory import Memory
 from orchestrator.store.dataset import Dataset, no_runs
+from orchestrator.store.layout import strays_note
 from orchestrator.store.repairs import current, load_repairs
 from orchestrator.topology.known import with_entries
 from orchestrator.words import some_of
@@ -47,7 +49,7 @@ def fleet_now(memory: Memory, overrides: Overrides, max_age_s: float = MAX_AGE_S
 
         never_seen += absent_hosts(overrides.expect, logs)
     for host in never_seen:
-        stand_in = Inventory((Device(f"{host}:host", is_stand_in=True),))
+        stand_in = Inventory((Device(host_id(host), is_stand_in=True),))
         logs[host] = [Observation(host=host, run_id="", origin="check", began_at=0, at=0, inventory=stand_in)]
     return fold(logs, memory.decisions, memory.now, replace(terms_of(memory, overrides, max_age_s), unread=unread))
 
@@ -58,8 +60,7 @@ def status_of(memory: Memory, fleet: Fleet, hosts: Sequence[str] = (), max_age_s
     if hosts and not names:
         raise UsageError(f"--host {fold_hosts(hosts)!r} matches none of: {some_of(sorted(fleet.hosts), 20)}")
     if not hosts:  # a host that only a scan has seen is listed while it has a fault
-        is_idle = {n: h.is_only_scanned and all(each.ended for each in h.incidents) for n, h in fleet.hosts.items()}
-        names = {name for name in names if not is_idle[name]} or names
+        names = {name for name, host in fleet.hosts.items() if host.open_incidents or not host.is_only_scanned} or names
     everything = [each for log in memory.observations.values() for each in log]
     is_ahead = {each.key: each.at > memory.now + order.CLOCKS_AGREE_S for each in everything}
     latest = max(
@@ -70,8 +71,7 @@ def status_of(memory: Memory, fleet: Fleet, hosts: Sequence[str] = (), max_age_s
         notes.append(
             f"A clock is wrong, here or where they were made: the latest results of {fold_hosts(ahead)} are dated ahead"
         )
-    if strays := [path for path, cause in memory.unreadable.items() if cause == NOT_RESULTS]:
-        notes.append(f"Left out, since {NOT_RESULTS}: {some_of(strays)}")
+    notes += strays_note(memory.unreadable)
     damaged = memory.damaged
     unread = frozenset(file.host for file in memory.files if file.path in damaged)
     status = views.of_fleet(fleet, latest.run_id, max_age_s, names)
@@ -105,14 +105,15 @@ def fleet_status(
 def judged_anew(logs: Logs, observations: Sequence[Observation], now: float) -> dict[str, list[Observation]]:
     """With these in the place of what their run showed under other terms. What it no longer raises is withdrawn."""
     replaced = {host: list(log) for host, log in logs.items()}
-    for host in {each.host for each in observations}:
-        own = [each for each in observations if each.host == host]
-        before = {
-            (f.part, f.cause) for each in replaced.get(host, ()) if each.run_id == own[0].run_id for f in each.findings
-        }
-        withdrawn = frozenset(before.difference((f.part, f.cause) for each in own for f in each.findings))
-        replaced[host] = order.added(replaced.get(host, []), [replace(each, withdrawn=withdrawn) for each in own], now)
+    for host, own in grouped(observations, lambda each: each.host).items():
+        log = replaced.get(host, [])
+        withdrawn = _raised(each for each in log if each.run_id == own[0].run_id) - _raised(own)
+        replaced[host] = order.added(log, [replace(each, withdrawn=withdrawn) for each in own], now)
     return replaced
+
+
+def _raised(observations: Iterable[Observation]) -> frozenset[tuple[Part, str]]:
+    return frozenset((finding.part, finding.cause) for each in observations for finding in each.findings)
 
 
 def _under(overrides: Overrides, memory: Memory) -> dict[str, list[Observation]]:
@@ -121,7 +122,7 @@ def _under(overrides: Overrides, memory: Memory) -> dict[str, list[Observation]]
     kept = [entry for layer in memory.topology.layers for entry in layer.entries]
     is_rewired = overrides.topology is not None and list(overrides.topology) != kept
     for name, host in memory.fleet().hosts.items():
-        raising = [held.by for each in host.incidents if not each.ended for held in each.findings if held.by]
+        raising = [held.by for each in host.open_incidents for held in each.findings if held.by]
         for seen in (*raising, *(each for each in host.log if each.headlines)):
             expected = seen.expected if overrides.expect is None else overrides.expected_of(name)
             given = replace(seen, expected=expected, thresholds=overrides.laid_over(seen.thresholds))

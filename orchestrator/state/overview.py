@@ -27,12 +27,8 @@ class Overview:
         """By host and id. The fleet's include the cards that have been taken out."""
         if not self.fleet:
             return {(seen.host, d.device_id): d for seen in self.review.observations for d in seen.inventory.devices}
-        rosters = {name: host.roster for name, host in self.fleet.hosts.items()}
-        return {
-            (name, card.device.device_id): card.device
-            for name, roster in rosters.items()
-            for card in (*roster.former, *roster.cards.values())
-        }
+        hosts = self.fleet.hosts.values()
+        return {(host.name, card.device.device_id): card.device for host in hosts for card in host.roster.all_cards}
 
 
 def overview_now(review: Review, overrides: Overrides) -> Overview:

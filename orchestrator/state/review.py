@@ -65,12 +65,8 @@ def review_of(observer: Observer, run: Run, overrides: Overrides, with_acks: boo
     audit = views.of_run(fleet, run.run_id)
 
     agreed = _terms(judged, observations)
-    notes = [
-        *judged.notes(),
-        *_absent_hosts(catalog, run),
-        *catalog.notes(),
-        *shared_parts.hints(audit, fleet.topology),
-    ]
+    notes = [*judged.notes(), *_absent_hosts(catalog, run), *catalog.notes()]
+    notes += shared_parts.hints(audit, fleet.topology)
     if not overrides:
         notes += _differences(audit, memory.fleet())
     # Of the files of rows, only those count that this audit has asked for.
@@ -161,8 +157,8 @@ def _differences(audit: Audit, now: Fleet) -> Iterator[str]:
     """Where the fleet's status differs from what this run showed."""
     here, drained, held = {host.host for host in audit.hosts}, set(audit.hosts_to_drain()), set[str]()
     for name, host in now.hosts.items():
-        standing = (each for each in host.incidents if not (each.ended or each.acknowledged_by))
-        if any(finding.drains and not finding.is_shared for each in standing for finding in each.findings):
+        unacknowledged = (each for each in host.open_incidents if not each.acknowledged_by)
+        if any(finding.drains and not finding.is_shared for each in unacknowledged for finding in each.findings):
             held.add(name)
     if others := (here & held) - drained:
         yield f"Other runs or checks still keep {fold_hosts(others)} out of service: see `status`."

@@ -25,6 +25,7 @@ from orchestrator.store.database import Database, literal, values_of
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.repairs import load_repairs
 from orchestrator.store.runs import Catalog, Run
+from orchestrator.topology.layers import is_layer
 from orchestrator.words import part_name
 
 _TEXT, _TIME, _WHOLE = "varchar", "timestamptz", "bigint"
@@ -57,24 +58,20 @@ _REPAIRS = {
 
 def add_incidents(db: Database, catalog: Catalog) -> None:
     fleet = remember(catalog.dataset).fleet()
-    listed = (_incident(host, each) for host in (*fleet.hosts.values(), *fleet.retired) for each in host.incidents)
+    listed = (_incident(host, each) for host in fleet.all_hosts for each in host.incidents)
     db.add("incidents", sorted(listed, key=lambda row: row["opened_at"]), _INCIDENTS)
 
 
 def add_repairs(db: Database, catalog: Catalog) -> None:
     """A row for each action and each of its incidents."""
-    listed: list[dict[str, Any]] = [
-        vars(action)
-        | {"node": node, "host": action.hosts[0] if action.hosts else node, "incident": incident}
-        | {
-            "began_at": views.as_time(action.at),
-            "ended_at": views.as_time(action.ended_at) if action.ended_at else None,
-        }
-        | {"outcome": action.outcome or None, "detail": action.detail or None}
-        for node, actions in load_repairs(catalog.dataset).actions.items()
-        for action in actions
-        for incident in action.incidents or [None]
-    ]
+    listed = []
+    for node, actions in load_repairs(catalog.dataset).actions.items():
+        for action in actions:
+            row = vars(action) | {"node": node, "host": action.hosts[0] if action.hosts else node}
+            row |= {"outcome": action.outcome or None, "detail": action.detail or None}
+            row["began_at"] = views.as_time(action.at)
+            row["ended_at"] = views.as_time(action.ended_at) if action.ended_at else None
+            listed += [row | {"incident": incident} for incident in action.incidents] or [row]
     db.add("repairs", sorted(listed, key=lambda row: row["began_at"]), _REPAIRS)
 
 
@@ -90,10 +87,8 @@ def add_verdicts(db: Database, catalog: Catalog) -> None:
 
 
 def _incident(host: History, incident: Incident) -> dict[str, Any]:
-    cards = (*host.roster.cards.values(), *host.roster.former)
-    device = next((card.device for card in cards if card.device.device_id == incident.part.device_id), None)
+    device = {card.device.device_id: card.device for card in host.roster.all_cards}.get(incident.part.device_id)
     finding, ended = incident.first, incident.ended
-    words = "; ".join(filter(None, [finding.what, finding.cure]))
     evidence = "; ".join(filter(None, [finding.evidence, finding.detail])).rstrip(".")
     return {
         "incident": incident.id,
@@ -113,7 +108,7 @@ def _incident(host: History, incident: Incident) -> dict[str, Any]:
         "ended_by": incident.ended_by or None,
         "who": incident.who or None,
         "acknowledged_by": next((each.who for each in host.decisions if each.id == incident.acknowledged_by), None),
-        "message": f"{words}. Evidence: {evidence}.",
+        "message": f"{finding.advice}. Evidence: {evidence}.",
         "ends_when": ends_when(finding),
         "of_fleet": incident.was_shared,
     }
@@ -161,7 +156,7 @@ def _rows(audit: Audit, run: Run, observations: Sequence[Observation]) -> Iterat
 
 
 def _keys(catalog: Catalog, decisions: Sequence[Decision]) -> dict[Run, bytes]:
-    """A run's audit rests on the code, on its rows, and on the runs and decisions before it."""
+    """A run's audit rests on the code, on its rows, on the topology, and on the runs and decisions before it."""
     db, chain, keys = Database(), hashlib.sha256(), {}
     count = "select run_id, count(*) from ({}) group by all".format
     sizes = dict(catalog.read(db, None, lambda rows: db.tuples(count(rows)), ["run_id"]))
@@ -169,6 +164,8 @@ def _keys(catalog: Catalog, decisions: Sequence[Decision]) -> dict[Run, bytes]:
         folder = Path(__file__).parents[2] / package
         for path in sorted((*folder.rglob("*.py"), *folder.rglob("*.csv"))):
             chain.update(path.read_bytes())
+    for file in filter(is_layer, catalog.files):
+        chain.update(repr(file).encode())
     counted = [decision for decision in decisions if decision.type != "ack"]
     for run in catalog.everything:
         before = [each.id for each in counted if each.at <= run.started_at.timestamp() or run.run_id in each.runs]

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from orchestrator.errors import UsageError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:  # a folder needs no Arrow, which takes as long to import as a
 T = TypeVar("T")
 R = TypeVar("R")
 
+MALFORMED = (UsageError, ValueError, TypeError, LookupError, AttributeError)  # what a damaged JSON file may raise
 _FILE_BITS, _FOLDER_BITS = 0o666, 0o2777  # that are taken from the root's mode
 
 _OF_VERDICTS = ("_runs", "_events", "_decisions", "_repairs", "_topology")  # our folders on which a verdict rests
@@ -212,6 +214,17 @@ class Dataset:
         """The JSON files under the folder. `files` is a listing of the dataset, if there is one already."""
         listed = self.files(folder) if files is None else files
         return [file for file in listed if file.path.startswith(f"{folder}/") and file.path.endswith(".json")]
+
+    def parse_each(self, files: Sequence[DataFile], parse: Callable[[Any], T]) -> dict[str, T | None]:
+        """By path. A damaged one gives None."""
+
+        def parsed(file: DataFile) -> T | None:
+            try:
+                return parse(json.loads(self.read(file.path)))
+            except MALFORMED:
+                return None
+
+        return dict(zip([file.path for file in files], self.each(parsed, files), strict=True))
 
     def _stamps(self, folder: str) -> dict[str, tuple[int, int | None]]:
         """The size and the time of each file, by its path."""

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from orchestrator.errors import UsageError
 from orchestrator.model import Decision, Named, Part
 from orchestrator.store.dataset import DataFile, Dataset
 
@@ -29,15 +28,7 @@ def record(dataset: Dataset, decision: Decision) -> None:
 
 def load_decisions(dataset: Dataset, files: Iterable[DataFile] | None = None) -> tuple[list[Decision], dict[str, str]]:
     """Those that have not been withdrawn, the oldest first; and the files that could not be read."""
-    paths = [file.path for file in dataset.documents(FOLDER, files)]
-
-    def load(path: str) -> Decision | None:
-        try:
-            return _from_json(json.loads(dataset.read(path)))
-        except (UsageError, ValueError, TypeError, LookupError, AttributeError):
-            return None
-
-    loaded = dict(zip(paths, dataset.each(load, paths), strict=True))
+    loaded = dataset.parse_each(dataset.documents(FOLDER, files), _from_json)
     stored = sorted(filter(None, loaded.values()), key=lambda decision: (decision.at, decision.id))
     removed = {decision.ack_id for decision in stored}
     damaged = {path: "it is not the record of a decision" for path, decision in loaded.items() if not decision}

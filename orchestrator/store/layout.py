@@ -17,6 +17,7 @@ from urllib.parse import quote, unquote
 
 from orchestrator.errors import UsageError
 from orchestrator.store.dataset import DataFile, Dataset
+from orchestrator.words import some_of
 
 PARTS_NOTE = "fleetmark.parts"
 SOURCES_NOTE = "fleetmark.sources"  # the name and size of each file that it was made of
@@ -121,6 +122,12 @@ def held_once(holdings: Mapping[DataFile, Sequence[Part]]) -> dict[DataFile, lis
         chosen[file] = [part for part in holdings[file] if part.name not in seen]
         seen.update(part.name for part in holdings[file])
     return chosen
+
+
+def strays_note(unreadable: Mapping[str, str]) -> list[str]:
+    """Names those of the files that are only someone's own tables."""
+    strays = sorted(path for path, cause in unreadable.items() if cause == NOT_RESULTS)
+    return [f"Left out, since {NOT_RESULTS}: {some_of(strays)}"] if strays else []
 
 
 def one_line(error: Exception) -> str:

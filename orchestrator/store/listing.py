@@ -14,7 +14,7 @@ from orchestrator.groups import grouped
 from orchestrator.model import CABLING, HEALTH
 from orchestrator.store import layout, records
 from orchestrator.store.database import Database
-from orchestrator.store.dataset import DataFile, Vanished, closed_folders
+from orchestrator.store.dataset import MALFORMED, DataFile, Vanished, closed_folders
 from orchestrator.store.manifest import CHECK_PRESET, Manifest, record_path
 from orchestrator.store.reader import Reader, checked
 from orchestrator.store.scans import PATH
@@ -22,7 +22,6 @@ from orchestrator.store.schema import PARTITION_COLUMNS, REQUIRED_COLUMNS, Row, 
 
 IMPORT_TAG = ("source", "import")
 _INDEXED = (*PARTITION_COLUMNS, *REQUIRED_COLUMNS, "tags")
-_MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -51,6 +50,15 @@ class Run:
     def is_scan(self) -> bool:
         """Of a fabric. It is an import that measures nothing."""
         return self.origin == "import" and list(self.families) == [CABLING]
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.manifest and not self.manifest.finished)
+
+    @property
+    def is_narrowed(self) -> bool:
+        """To some of the fleet."""
+        return any(self.plan.get(key) for key in ("hosts", "accelerators", "devices"))
 
     @property
     def knows_its_place(self) -> bool:
@@ -94,7 +102,7 @@ class Listing:
         for run_id, manifest in self.records.manifests.items():
             try:
                 self._add_run(manifest)
-            except _MALFORMED:
+            except MALFORMED:
                 self.records.damaged[record_path(run_id)] = records.NOT_A_RECORD
 
         self._archives = grouped(archives, layout.quarter_held)

@@ -18,7 +18,7 @@ from orchestrator.errors import UsageError
 from orchestrator.groups import grouped
 from orchestrator.model import Device, Ending, Finding, Headline, Inventory, Observation, Part, SharedPart
 from orchestrator.store import layout
-from orchestrator.store.dataset import DataFile, Dataset, Vanished, host_folder
+from orchestrator.store.dataset import MALFORMED, DataFile, Dataset, Vanished, host_folder
 from orchestrator.store.pool import Pool
 
 FOLDER = "_events"
@@ -26,7 +26,6 @@ NO_HOST = ""  # has the log that accounts for the files which are no one host's
 REBUILD = "run `compact`"  # the cure for a damaged log
 _SIGN_OF_LIFE = "_latest.json"
 _POOLED = ("inventory", "looked", "loaded", "expected", "thresholds")
-_MALFORMED = (UsageError, ValueError, TypeError, LookupError, AttributeError)
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Log:
     def _observations_in(self, path: str) -> list[Observation]:
         try:
             return observations_in(self.host, self.documents[path], self.documents[path]["observations"])
-        except _MALFORMED:
+        except MALFORMED:
             self.damaged[path] = "it is not a host's log"
             return []
 
@@ -86,7 +85,7 @@ class Log:
 
     def outline(self) -> list[Observation]:
         """Since when the host is known, and the last observation of each file, which is quick."""
-        with contextlib.suppress(*_MALFORMED):
+        with contextlib.suppress(*MALFORMED):
             last = [o for d in self.documents.values() for o in observations_in(self.host, d, d["observations"][-1:])]
             last.sort(key=lambda each: each.order)
             since = min(each["at"] for document in self.documents.values() for each in document["observations"][:1])
@@ -119,7 +118,7 @@ def load(dataset: Dataset, host: str, files: Sequence[DataFile] | None = None) -
             log.documents[file.path] = document | {"generation": int(document["generation"])}
         except Vanished:
             return load(dataset, host)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             if file.name != _SIGN_OF_LIFE:  # which the next check replaces
                 log.damaged[file.path] = str(error) if isinstance(error, UsageError) else "it is not a host's log"
     if len(log.lasting_paths) > 1:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from orchestrator.model import host_id
 from orchestrator.store.dataset import Dataset
 
 CHECK_PRESET = "check"  # what a stored check has in the place of a preset
@@ -49,7 +50,7 @@ class Manifest:
             models.setdefault(device["host"], device["accelerator"])
             yield columns | {"device_id": device_id}, self.worklists[device["worklist"]]
         for host, checks in self.host_checks.items():
-            yield {"host": host, "accelerator": models[host], "device_id": f"{host}:host", "subject": "host"}, checks
+            yield {"host": host, "accelerator": models[host], "device_id": host_id(host), "subject": "host"}, checks
 
 
 def new_run_id() -> str:

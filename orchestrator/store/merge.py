@@ -46,7 +46,7 @@ def compact(catalog: Catalog) -> Compaction:
     runs that go on."""
     dataset, before = catalog.dataset, catalog.files
     ours = [run for run in catalog.everything if catalog.listing.is_ours(run)]
-    quarters = {run.run_id: layout.quarter_of(run.ordered_at) for run in ours if not goes_on(run)}
+    quarters = {run.run_id: layout.quarter_of(run.ordered_at) for run in ours if not _goes_on(run)}
     written, damaged = _merge_all(dataset, before, quarters, into_archives=True)
     after = dataset.data_files()
 
@@ -79,8 +79,8 @@ def parts_of_run(dataset: Dataset, run_id: str) -> Iterator[tuple[str, pa.Buffer
                 yield path, encoded(_rows_of(_table_in(dataset, file), part))
 
 
-def goes_on(run: Run) -> bool:
-    return bool(run.manifest and not run.manifest.finished and datetime.now(UTC) - run.started_at < ABANDONED_AFTER)
+def _goes_on(run: Run) -> bool:
+    return run.is_unfinished and datetime.now(UTC) - run.started_at < ABANDONED_AFTER
 
 
 def _is_stray(file: DataFile) -> bool:

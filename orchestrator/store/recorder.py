@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from orchestrator.hardware.found import Found
-from orchestrator.model import INVENTORY
+from orchestrator.model import INVENTORY, host_id
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.outcome import Checked, Outcome
@@ -62,7 +62,7 @@ class Recorder:
             row = _device_columns(host, found) | {"subject": "device"}
         else:
             model = min(devices, key=lambda found: not found.is_identified).device.model
-            row = {"host": host, "accelerator": model, "device_id": f"{host}:host", "subject": "host"}
+            row = {"host": host, "accelerator": model, "device_id": host_id(host), "subject": "host"}
         row |= {"family": checked.family, "family_version": version, "case_name": checked.case_name, **checked.columns}
         attempt = self._next_attempt(row)
         for outcome in checked.outcomes:

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, fields
 
 from orchestrator.errors import UsageError
 from orchestrator.groups import batched
-from orchestrator.store.dataset import DataFile, Dataset, Vanished
+from orchestrator.store.dataset import MALFORMED, DataFile, Dataset, Vanished
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.pool import Pool
 
 FOLDER = "_runs"
 NOT_A_RECORD = "it is not the record of a run"
 _MOST_IN_A_FILE, _READ_AT_ONCE = 50_000, 256
-_MALFORMED = (OSError, EOFError, zlib.error, ValueError, TypeError, LookupError, AttributeError)
 
 
 @dataclass
@@ -63,7 +62,7 @@ def load(dataset: Dataset, files: Iterable[DataFile]) -> Records:
                 else:
                     _add_merged(records, json.loads(gzip.decompress(content)))
                 records.read.append(file)
-            except _MALFORMED:
+            except (*MALFORMED, OSError, EOFError, zlib.error):
                 records.damaged[file.path] = NOT_A_RECORD
     return records
 

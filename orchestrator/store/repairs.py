@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from orchestrator.errors import UsageError
 from orchestrator.store.dataset import DataFile, Dataset
 
 FOLDER = "_repairs"
@@ -48,16 +47,8 @@ def path_of(node: str) -> str:
 
 
 def load_repairs(dataset: Dataset, files: Iterable[DataFile] | None = None) -> Repairs:
-    paths = [file.path for file in dataset.documents(FOLDER, files)]
-
-    def load(path: str) -> list[Action] | None:
-        try:
-            return [_from_json(each) for each in json.loads(dataset.read(path))]
-        except (UsageError, ValueError, TypeError, LookupError):
-            return None
-
-    repairs = Repairs({}, {})
-    for path, actions in zip(paths, dataset.each(load, paths), strict=True):
+    repairs, listed = Repairs({}, {}), dataset.documents(FOLDER, files)
+    for path, actions in dataset.parse_each(listed, lambda stored: list(map(_from_json, stored))).items():
         if actions is None:
             repairs.damaged[path] = "it is not the record of a node's repairs: restore or remove it"
         else:

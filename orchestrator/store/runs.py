@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from orchestrator.errors import UsageError
 from orchestrator.store.database import Database, one_of
 from orchestrator.store.dataset import DataFile, Dataset, Vanished, no_runs
-from orchestrator.store.layout import NOT_RESULTS
+from orchestrator.store.layout import NOT_RESULTS, strays_note
 from orchestrator.store.listing import Run, overlapping_folders, settled_listing
 from orchestrator.store.manifest import Manifest, new_manifest
 from orchestrator.store.reader import Reader, checked
@@ -67,8 +67,7 @@ class Catalog:
             yield f"A clock was wrong when {some_of(misdated)} began, so the runs may be out of order"
         elif self.runs and self.runs[-1].started_at > datetime.now(UTC) + CLOCKS_DIFFER_BY:
             yield f"A clock is wrong, here or where it was made: {self.runs[-1].run_id} began in the future"
-        if strays := sorted(path for path, cause in self.reader.damaged.items() if cause == NOT_RESULTS):
-            yield f"Left out, since {NOT_RESULTS}: {some_of(strays)}"
+        yield from strays_note(self.reader.damaged)
 
     def find(self, run_id: str | None) -> Run:
         """By default the latest that has measured, and a check or a scan only where there is nothing else."""

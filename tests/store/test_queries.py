@@ -9,6 +9,7 @@ from orchestrator.errors import UsageError
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.parquet import append, encoded
 from orchestrator.store.schema import COLUMNS
+from orchestrator.topology import layers
 from tests.judge.fleets import fleet, row, store
 from tests.store.stored import query, record
 from tests.store.test_dataset import ODD_HOSTS
@@ -130,6 +131,14 @@ def test_the_incidents_say_when_and_how_each_ended_and_who_acted(cli):
     assert (cleared["part"], cleared["device_id"], cleared["serial"], cleared["who"]) == ("GPU 0", "GPU-0", "S", None)
     assert acknowledged["ended_at"] is None and acknowledged["acknowledged_by"] == resolved["who"] is not None
     assert [f["incident"] for d in cli.json("audit")["devices"] for f in d["findings"]] == [acknowledged["incident"]]
+
+
+def test_the_findings_follow_a_topology_that_is_stored_after_they_were_cached(cli):
+    dataset, rows = Dataset(cli.results), fleet([400, 400] + [790] * 6, run=1, per_host=1)
+    record(dataset, rows)
+    assert cli.json("query", "select distinct scope from findings") == [{"scope": "device"}]
+    layers.save(dataset, layers.config_layer("site.yaml", [{"hosts": [row["host"] for row in rows[:2]], "rack": "r1"}]))
+    assert cli.json("query", "select distinct scope, part from findings") == [{"scope": "fleet", "part": "r1"}]
 
 
 def test_the_cache_changes_no_answer_whether_it_is_old_absent_damaged_or_unwritable(cli):
