@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from orchestrator.judge import history
+from orchestrator.judge import earlier_runs
 from orchestrator.judge.run import judge_run
 from orchestrator.plan.overrides import Overrides
 from orchestrator.store.dataset import Dataset
@@ -40,7 +40,7 @@ def flagged(audits: int, cases: int, together: bool, spread: float, earlier: int
 
 
 if __name__ == "__main__":
-    history.READ_BUDGET = sys.maxsize  # each is to have as many earlier runs as a lone device gets
+    earlier_runs.READ_BUDGET = sys.maxsize  # each is to have as many earlier runs as a lone device gets
     audits = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
     print(f"Share of {audits} audits that warn (and by the fixed rule), after {EARLIER_RUNS} earlier runs")
     for (title, kind), spread in itertools.product(KINDS.items(), (0.01, 0.02)):

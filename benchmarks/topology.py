@@ -26,8 +26,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from benchmarks.fabric import NOISE, RAIL_GB_PER_S, made_up_host, planned, ran_at, simulate
 from orchestrator.groups import grouped
 from orchestrator.incidents import views
-from orchestrator.incidents.fleet import Terms, fold
-from orchestrator.judge.run import Watched, judge_run
+from orchestrator.incidents.fleet import FoldSettings, fold
+from orchestrator.judge.run import EverSlow, judge_run
 from orchestrator.plan.overrides import Overrides
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.runs import Catalog
@@ -94,8 +94,10 @@ def judged(rows, layers):
         for layer in layers:
             save(Dataset(folder), layer)
         catalog = Catalog(Dataset(folder))
-        observations = judge_run(catalog, catalog.find(None), Overrides(), ()).observations(Watched())
-    fleet = fold(grouped(observations, lambda each: each.host), (), time.time(), Terms(topology=Topology(layers)))
+        observations = judge_run(catalog, catalog.find(None), Overrides(), ()).observations(EverSlow())
+    fleet = fold(
+        grouped(observations, lambda each: each.host), (), time.time(), FoldSettings(topology=Topology(layers))
+    )
     return views.of_run(fleet, "simulated")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.compare.changes import Comparison, Side, compare
 from orchestrator.errors import UsageError
-from orchestrator.judge import lacking, measurements, tables
+from orchestrator.judge import absent_rows, measurements, tables
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.runs import Catalog, Run
@@ -39,7 +39,7 @@ def _side(catalog: Catalog, runs: Sequence[Run]) -> Side:
     db = tables.new_database()
     tables.load(db, catalog, "run_stored", dict.fromkeys(runs), tables.RUN_COLUMNS)
     tables.describe(db, "run", {})
-    lacking.drop_outdated(db)
+    absent_rows.drop_outdated(db)
     measurements.measure(db, Thresholds())
     # The measurement of a host or its network has the id of any of its devices, so it goes by the first.
     measured = db.frame("""

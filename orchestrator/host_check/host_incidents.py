@@ -11,9 +11,9 @@ from orchestrator.checks.counters import Counters
 from orchestrator.errors import UsageError
 from orchestrator.groups import grouped
 from orchestrator.incidents import order
-from orchestrator.incidents.fleet import Fleet, Terms, fold
-from orchestrator.incidents.fold import History
-from orchestrator.incidents.peers import SOLD_SIZES
+from orchestrator.incidents.fleet import Fleet, FoldSettings, fold
+from orchestrator.incidents.history import History
+from orchestrator.incidents.odd_hosts import SOLD_SIZES
 from orchestrator.incidents.repeats import REPEAT
 from orchestrator.incidents.shared_parts import trouble_in
 from orchestrator.model import Expectations, Observation
@@ -94,8 +94,8 @@ class HostIncidents:
 
     def _fold(self, observations: Mapping[str, Sequence[Observation]]) -> Fleet:
         unread = {self._seen.host: logs.REBUILD} if self._log.damaged else {}
-        terms = Terms(was_shared=self._log.hints.get("shared", ()), unread=unread, topology=self._topology)
-        return fold(observations, self._decisions, self._now, terms)
+        settings = FoldSettings(was_shared=self._log.hints.get("shared", ()), unread=unread, topology=self._topology)
+        return fold(observations, self._decisions, self._now, settings)
 
     def _as_far_as_needed(self, others: Mapping[str, Log]) -> dict[str, list[Observation]]:
         """All of a host that has had one of our cards, or has one of our faults. Of any other, what it has now."""

@@ -92,7 +92,7 @@ class Evidence:
         if not self.follows(held):
             return finding.sources
         no_faster = {source for source, least in finding.to_beat.items() if self.rates.get(source, 0) < least}
-        return finding.sources - (self.passed if self._has_other_terms(held) else self.passed - no_faster)
+        return finding.sources - (self.passed if self._has_other_settings(held) else self.passed - no_faster)
 
     def _is_quiet_since(self, held: OpenFinding) -> bool:
         """What a check found is timed by the host's clock, which a run's time says nothing about."""
@@ -110,11 +110,11 @@ class Evidence:
         is_logged = _LOG in finding.sources and not {"host", *self.names}.isdisjoint(seen.restarted)
         return is_logged or self._has_booted_since(held)
 
-    def _has_other_terms(self, held: OpenFinding) -> bool:
+    def _has_other_settings(self, held: OpenFinding) -> bool:
         """A rate need not rise if the config was corrected, and the run that passes it knows no less."""
-        terms = rate_terms(self.seen)
+        terms = rate_settings(self.seen)
         return bool(
-            held.by and any(terms) and terms != rate_terms(held.by) and self.seen.run_hosts >= held.by.run_hosts
+            held.by and any(terms) and terms != rate_settings(held.by) and self.seen.run_hosts >= held.by.run_hosts
         )
 
     def _lacks_its_check(self, held: OpenFinding) -> bool:
@@ -167,7 +167,7 @@ def is_acceptable(incident: Incident, evidence: Evidence) -> bool:
     return incident.cause in _SETTINGS and not is_users
 
 
-def rate_terms(seen: Observation) -> tuple[Mapping[str, object], Mapping[str, object]]:
+def rate_settings(seen: Observation) -> tuple[Mapping[str, object], Mapping[str, object]]:
     """All of a config that bears on how the rates were judged."""
     return seen.thresholds, {key: value for key, value in (seen.expected or {}).items() if key in RATE_KEYS}
 

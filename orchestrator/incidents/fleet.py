@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.causes import cause
-from orchestrator.incidents import moves, peers, repeats, shared_parts, sharing
-from orchestrator.incidents.fold import Elsewhere, History
+from orchestrator.incidents import fleet_wide, moves, odd_hosts, repeats, shared_parts
+from orchestrator.incidents.history import Elsewhere, History
 from orchestrator.incidents.moves import Logs
 from orchestrator.incidents.named import covers
 from orchestrator.model import (
@@ -33,7 +33,7 @@ _OBSTACLE_LASTS_S = 7 * DAY_S
 
 
 @dataclass(frozen=True)
-class Terms:
+class FoldSettings:
     """What a command is given in the place of what the observations were made under."""
 
     expected_of: Callable[[str], Expectations] | None = None
@@ -65,7 +65,7 @@ class Fleet:
         return (incident for host in self.all_hosts for incident in host.incidents)
 
 
-def fold(logs: Logs, decisions: Sequence[Decision], now: float, terms: Terms = Terms()) -> Fleet:
+def fold(logs: Logs, decisions: Sequence[Decision], now: float, settings: FoldSettings = FoldSettings()) -> Fleet:
     about: dict[str, list[Decision]] = defaultdict(list)
     for decision in decisions:
         accepted = (host for devices in decision.runs.values() for host, _ in devices)
@@ -75,32 +75,32 @@ def fold(logs: Logs, decisions: Sequence[Decision], now: float, terms: Terms = T
     def history(log: Sequence[Observation], elsewhere: Elsewhere) -> History:
         names = dict.fromkeys(each.host for each in log)
         own = list({decision.id: decision for name in names for decision in about.get(name, ())}.values())
-        expected = terms.expected_of(log[-1].host) if terms.expected_of else None
-        return History(log, own, now, expected, terms.thresholds, elsewhere)
+        expected = settings.expected_of(log[-1].host) if settings.expected_of else None
+        return History(log, own, now, expected, settings.thresholds, elsewhere)
 
     hosts = {name: history(log, Elsewhere()) for name, log in moves.with_former_names(logs).items()}
     moves.follow_moves(hosts, history)
     retired = [hosts.pop(name) for name, host in list(hosts.items()) if _retire(host)]
-    peers.add_oddities(list(hosts.values()))
-    counted = sharing.Peers(list(hosts.values()))
-    sharing.mark_shared(list(hosts.values()), counted)
-    shared_parts.blame_shared_parts(list(hosts.values()), terms.topology, counted)
+    odd_hosts.add_oddities(list(hosts.values()))
+    counted = fleet_wide.Peers(list(hosts.values()))
+    fleet_wide.mark_shared(list(hosts.values()), counted)
+    shared_parts.blame_shared_parts(list(hosts.values()), settings.topology, counted)
     for host in hosts.values():
         for incident in host.incidents:
-            incident.was_shared |= incident.id in terms.was_shared
+            incident.was_shared |= incident.id in settings.was_shared
         repeats.add_repeats(host)
     moves.follow_repeats(hosts)
     for host in hosts.values():
-        if terms.max_age_s != math.inf:  # where evidence never grows old, neither does the lack of it
+        if settings.max_age_s != math.inf:  # where evidence never grows old, neither does the lack of it
             _forget_obstacles(host)
-        if host.name in terms.unread:
-            part, cure = Part(host.name, name="host"), terms.unread[host.name]
+        if host.name in settings.unread:
+            part, cure = Part(host.name, name="host"), settings.unread[host.name]
             finding = _UNREAD.finding(part, "unavailable", "", cure=cure, detail="a fault may be in it")
             host.incidents.append(Incident.of(incident_id(part, _UNREAD.name), finding, host.last, host.last))
-        if terms.max_age_s is not None and not host.is_only_scanned:
-            _add_silence(host, now, terms.max_age_s)
+        if settings.max_age_s is not None and not host.is_only_scanned:
+            _add_silence(host, now, settings.max_age_s)
         acknowledge(host, now)
-    return Fleet(hosts, retired, now, terms.topology)
+    return Fleet(hosts, retired, now, settings.topology)
 
 
 def acknowledge(host: History, now: float) -> None:

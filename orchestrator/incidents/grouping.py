@@ -10,8 +10,8 @@ from typing import Any
 from orchestrator.causes import drasticness
 from orchestrator.groups import grouped
 from orchestrator.incidents.endings import ends_when
-from orchestrator.incidents.fold import History
-from orchestrator.incidents.sharing import trouble_of
+from orchestrator.incidents.fleet_wide import trouble_of
+from orchestrator.incidents.history import History
 from orchestrator.model import (
     ANY_RATE,
     HEALTH,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.groups import grouped
 from orchestrator.incidents import repeats
-from orchestrator.incidents.fold import Elsewhere, History, Stay
+from orchestrator.incidents.history import Elsewhere, History, Stay
 from orchestrator.incidents.roster import Card
 from orchestrator.model import Incident, Moment, Observation
 from orchestrator.words import follows_card

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.model import Observation
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from orchestrator.causes import cause
 from orchestrator.groups import grouped
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.model import ANY_RATE, DAY_S, Ending, Finding, Incident, Moment, incident_id
 from orchestrator.words import some_of
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from orchestrator.groups import grouped
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.fleet_wide import Peers, model_of
 from orchestrator.incidents.grouping import explains
-from orchestrator.incidents.sharing import Peers, model_of
+from orchestrator.incidents.history import History
 from orchestrator.incidents.verdicts import Audit
 from orchestrator.model import IN_DOUBT, INVENTORY, LEAST_HOSTS, Blame, Incident, SharedPart
 from orchestrator.plan.host_lists import fold_hosts

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from orchestrator.groups import grouped
 from orchestrator.incidents import grouping, repeats
 from orchestrator.incidents.fleet import Fleet
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.fleet_wide import model_of, trouble_of
 from orchestrator.incidents.grouping import Group
-from orchestrator.incidents.sharing import model_of, trouble_of
+from orchestrator.incidents.history import History
 from orchestrator.incidents.verdicts import (
     Audit,
     DeviceStatus,

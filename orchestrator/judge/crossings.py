@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.causes import cause
 from orchestrator.groups import grouped
 from orchestrator.judge.links import ends_of
-from orchestrator.judge.stated import Flagged
+from orchestrator.judge.row_findings import Flagged
 from orchestrator.model import IN_DOUBT, UPLINKS, Ending, Finding, Part, SharedPart, is_of_fleet
 from orchestrator.plan.host_lists import expand, fold_hosts
 from orchestrator.store.schema import Row

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.causes import Cause, cause
 from orchestrator.judge.reasons import NETWORK
-from orchestrator.judge.stated import STOPS, UNAVAILABLE, Flagged
+from orchestrator.judge.row_findings import STOPS, UNAVAILABLE, Flagged
 from orchestrator.model import Ending, Finding, Part, is_of_fleet, source_of
 from orchestrator.store.schema import Row
 from orchestrator.words import some_of

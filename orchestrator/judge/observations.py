@@ -14,7 +14,7 @@ from typing import Any
 from orchestrator.checks.registry import built_in
 from orchestrator.checks.under_load import SELF_TEST
 from orchestrator.groups import grouped
-from orchestrator.judge import stated
+from orchestrator.judge import row_findings
 from orchestrator.model import (
     ANY_ANSWER,
     HEALTH,
@@ -38,11 +38,11 @@ _RATE_KINDS = ("slow", "fading", "unsteady", "sensor")  # their source did run, 
 def observe_check(rows: Sequence[Row], devices: Iterable[Row] = (), **more: Any) -> Observation:
     """Of the rows of one check on one host. `devices` has the columns that name each, since a CPU may have no row."""
     described = [{**row, "sources": [source_of(row["family"], row["case_name"])]} for row in rows]
-    flagged = [row for row in described if row["status"] not in ("ok", "skipped") or stated.is_stated(row)]
+    flagged = [row for row in described if row["status"] not in ("ok", "skipped") or row_findings.is_stated(row)]
     if all(row["status"] == "skipped" for row in rows):
         unread = {"status": "unavailable", "message": "no source of this host could be read", "sources": [ANY_ANSWER]}
         flagged = [described[0] | unread]
-    findings = [finding for row in flagged for finding in stated.findings_of(row)]
+    findings = [finding for row in flagged for finding in row_findings.findings_of(row)]
     if any(row["case_name"] == SELF_TEST for row in rows):  # which came after the log was read
         findings = [replace(finding, during_run=False) if finding.occurrence else finding for finding in findings]
     timed = [(finding, 0.0) for finding in findings]
@@ -58,7 +58,7 @@ def _summary(row: Row) -> Row:
     sources = [*row["sources"]] if row["status"] in ("ok", "wrong") else []
     if sources and (row["family"], row["case_name"]) == (HEALTH, "gpu"):
         sources.append(MEMORY_COUNTERS)
-    is_hosts, at = row.get("subject") == "host" or not stated.is_of_device(row), row["measured_at"].timestamp()
+    is_hosts, at = row.get("subject") == "host" or not row_findings.is_of_device(row), row["measured_at"].timestamp()
     own = {"withheld_devices": UNCOUNTED} if row["accelerator"] == ANY_CPU else {}  # no driver was asked
     return {
         **row,
@@ -111,7 +111,7 @@ def observe_host(summaries: Sequence[Row], findings: Iterable[tuple[Finding, flo
 
 def _inventory(summaries: Sequence[Row]) -> Inventory:
     """A host that has only rows of its own gets a stand-in for a device."""
-    described = [summary for summary in summaries if stated.is_of_device(summary)]
+    described = [summary for summary in summaries if row_findings.is_of_device(summary)]
     devices = [
         _device(own, not described) for own in grouped(described or summaries, lambda s: s["device_id"]).values()
     ]
@@ -165,7 +165,7 @@ def _looked(summaries: Sequence[Row]) -> dict[str, frozenset[str]]:
 def _without_blinded(looked: dict[str, frozenset[str]], findings: Sequence[Finding]) -> dict[str, frozenset[str]]:
     """A source that crashed, hung or was disturbed has passed nothing, whatever its other attempts gave."""
     for finding in findings:
-        if finding.kind not in _RATE_KINDS and stated.is_blinding(finding):
+        if finding.kind not in _RATE_KINDS and row_findings.is_blinding(finding):
             for key in looked.keys() & {"", finding.part.device_id, *finding.concerns}:
                 looked[key] -= finding.sources
     return looked

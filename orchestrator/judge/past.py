@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from orchestrator.judge import rule
-from orchestrator.judge.history import FEW_HOSTS
+from orchestrator.judge.earlier_runs import FEW_HOSTS
 from orchestrator.model import Decision
 from orchestrator.plan.thresholds import Thresholds
 from orchestrator.store.database import Database

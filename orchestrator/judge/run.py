@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.groups import grouped
-from orchestrator.judge import history, lacking, links, past, references, speed, summaries, tables
+from orchestrator.judge import absent_rows, earlier_runs, grading, links, past, references, summaries, tables
 from orchestrator.judge.crossings import ACROSS, Crossings
 from orchestrator.judge.headlines import Work, headline_rates, headline_works
 from orchestrator.judge.measurements import measure
 from orchestrator.judge.observations import observe_host
+from orchestrator.judge.rate_findings import rate_findings
+from orchestrator.judge.row_findings import Flagged
 from orchestrator.judge.scatter import add_scatter
 from orchestrator.judge.sensors import sensor_findings
-from orchestrator.judge.slowness import rate_findings
-from orchestrator.judge.stated import Flagged
 from orchestrator.judge.votes import vote_findings
 from orchestrator.model import HEALTH, Decision, Expectations, Finding, Headline, Observation
 from orchestrator.plan.criteria import Criteria
@@ -40,7 +40,7 @@ _MEASURED = tables.with_rows("(select row_id, value from measured)", ["value"])
 
 
 @dataclass
-class Watched:
+class EverSlow:
     """The hosts, cards and sources that have been slow. Their rates are kept, so that they can show to be faster."""
 
     subjects: set[str] = field(default_factory=set)
@@ -81,17 +81,17 @@ class JudgedRun:
 
     def measurements(self, columns: str = "*", where: str = "true") -> Any:
         """A pandas DataFrame of them, with their references, their grades and the columns of their rows."""
-        graded = speed.all_graded(self.criteria.thresholds)
+        graded = grading.all_graded(self.criteria.thresholds)
         order = "host, device_id, source, peer_host, peer_device_id"
         return self.db.frame(f"select {columns} from {graded} where {where} order by {order}")
 
-    def observations(self, watched: Watched) -> list[Observation]:
+    def observations(self, ever_slow: EverSlow) -> list[Observation]:
         summed = summaries.summarise(self.db, self.run.origin)
         hosts, findings = grouped(summed, lambda summary: summary["host"]), defaultdict(list)
-        flagged, across = self._findings(summed, watched)
+        flagged, across = self._findings(summed, ever_slow)
         for row, finding in flagged:
             findings[finding.part.host].append((finding, row["last_at"]))
-        rates, best, observed = self._rates(watched), headline_rates(self.db, self.headlines), []
+        rates, best, observed = self._rates(ever_slow), headline_rates(self.db, self.headlines), []
         origin = "scan" if self.run.is_scan else self.run.origin
         shared = {"run_id": self.run.run_id, "origin": origin, "run_hosts": len(hosts)}
         shared |= {"thresholds": self.criteria.changed_thresholds(), "config": self.run.plan.get("config_file", "")}
@@ -118,7 +118,7 @@ class JudgedRun:
         return lowest
 
     def notes(self) -> Iterator[str]:
-        if uncompared := speed.uncompared(self.db, self.criteria.thresholds):
+        if uncompared := grading.uncompared(self.db, self.criteria.thresholds):
             yield (
                 f"The speed of {' and of '.join(uncompared)} had no peer, earlier run or expectation. "
                 "The next run is compared with this one."
@@ -128,14 +128,14 @@ class JudgedRun:
             retested = f"{count(cases, 'case')} on {count(devices, 'device')}"
             yield f"Retested: {retested}, of which {slow:,} stayed slow. The best attempt counts."
 
-    def _findings(self, summed: Sequence[Row], watched: Watched) -> tuple[list[Flagged], dict[str, float]]:
+    def _findings(self, summed: Sequence[Row], ever_slow: EverSlow) -> tuple[list[Flagged], dict[str, float]]:
         """With the rate across each shared part that has been blamed."""
         db, widths = self.db, "select distinct host, device_id, pcie_width from history_stored where pcie_width > 0"
         found = [*summaries.plain_findings(db), *vote_findings(db), *rate_findings(db, self.criteria.thresholds)]
         found += sensor_findings(db, summed, db.tuples(widths) if self.has_history else ())
         others = [each for each in found if not links.is_of_either_end(*each)]
         of_links = [each for each in found if links.is_of_either_end(*each)]
-        blamed = [source for source in watched.sources if ACROSS in source]
+        blamed = [source for source in ever_slow.sources if ACROSS in source]
         if not (of_links or blamed):
             return others, {}
         tried, fleet = db.rows(_LINKS_TRIED), {host for run in self.fleet for host in run.hosts.values()}
@@ -152,16 +152,16 @@ class JudgedRun:
                 others += ((row, links.as_doubt(f)) for row, f in links.Links(tried, crowded, names).blamed())
         return crossings.without_symptoms(others) + crossings.findings, crossings.rates_across(blamed)
 
-    def _rates(self, watched: Watched) -> Mapping[str, dict[str, dict[str, float]]]:
+    def _rates(self, ever_slow: EverSlow) -> Mapping[str, dict[str, dict[str, float]]]:
         """A port counts at its best, and the links within a host at their worst."""
         rates: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
-        if not watched.sources:
+        if not ever_slow.sources:
             return rates
-        subjects = one_of(watched.subjects)
+        subjects = one_of(ever_slow.subjects)
         for host, key, source, value in self.db.tuples(f"""
                 select host, if(subject = 'device', device_id, ''), source,
                     if(bool_or(is_network), max(value), min(value))
-                from {_MEASURED} where source in {one_of(watched.sources)}
+                from {_MEASURED} where source in {one_of(ever_slow.sources)}
                     and host in (select host from summaries where host in {subjects} or device_id in {subjects})
                 group by all order by all"""):
             rates[host].setdefault(key, {})[source] = value
@@ -179,7 +179,7 @@ def judge_run(
     names = _hosts_in(db) if criteria.expect else ()
     expected = {name: entry for name in names if (entry := criteria.expected_of(name)) is not None}
     tables.describe(db, "run", expected)
-    lacking.drop_outdated(db)
+    absent_rows.drop_outdated(db)
     measure(db, criteria.thresholds)
     add_scatter(db)
     references.add_standards(db, expected)
@@ -207,13 +207,13 @@ def _complete(db: Database, catalog: Catalog, run: Run, criteria: Criteria) -> N
             why = "its row may be in a folder that this user may not list"
         elif damaged and any(file.path in damaged for file in catalog.files_of(run)):
             why = "its row may be in a damaged file"
-        lacking.add_planned(db, run, run.manifest, f"{why}: finish it with `run --resume {run.run_id}`")
-    lacking.mark_uncounted(db, catalog, run)
+        absent_rows.add_planned(db, run, run.manifest, f"{why}: finish it with `run --resume {run.run_id}`")
+    absent_rows.mark_uncounted(db, catalog, run)
     if criteria.replaces_expect:  # the hosts' own checks held them to other terms
         of_expect = f"select kind from kinds where family = '{HEALTH}' and case_name = 'expect'"
         db.execute(f"delete from run_stored where kind in ({of_expect})")
     if criteria.expect and not run.is_narrowed:
-        lacking.add_absent_hosts(db, run, criteria.absent_hosts(_hosts_in(db)))
+        absent_rows.add_absent_hosts(db, run, criteria.absent_hosts(_hosts_in(db)))
 
 
 def _grade(judged: JudgedRun, catalog: Catalog, so_far: Sequence[Run], acceptances: Sequence[Decision]) -> None:
@@ -221,19 +221,21 @@ def _grade(judged: JudgedRun, catalog: Catalog, so_far: Sequence[Run], acceptanc
     db, run, earlier, thresholds = judged.db, judged.run, so_far[:-1], judged.criteria.thresholds
     cases = frozenset(db.tuples("select family, case_name from kinds semi join measured using (kind)"))
 
-    def learn_from(chosen: history.Chosen) -> None:
+    def learn_from(chosen: earlier_runs.Chosen) -> None:
         tables.add_history(db, catalog, chosen, is_first=not judged.has_history)
         tables.describe(db, "history", judged.expected)
         past.learn(db, thresholds, {other.run_id: place for place, other in enumerate(so_far)}, acceptances)
         judged.has_history = True
 
     past.start(db)
-    of_devices = history.own_pasts(earlier, run, cases, set(run.hosts.values()))
-    if read := history.joined(of_devices, history.stored_peers(earlier, run), history.accepted(so_far, acceptances)):
+    of_devices = earlier_runs.own_pasts(earlier, run, cases, set(run.hosts.values()))
+    if read := earlier_runs.joined(
+        of_devices, earlier_runs.stored_peers(earlier, run), earlier_runs.accepted(so_far, acceptances)
+    ):
         learn_from(read)
-    if slow_hosts := speed.grade(db, thresholds):
+    if slow_hosts := grading.grade(db, thresholds):
         # A large fleet can afford few earlier runs, so the hosts that look slow get a closer look.
-        wanted = history.joined(read, history.own_pasts(earlier, run, cases, slow_hosts))
+        wanted = earlier_runs.joined(read, earlier_runs.own_pasts(earlier, run, cases, slow_hosts))
         if more := {other: hosts for other, hosts in wanted.items() if hosts != read.get(other)}:
             learn_from(more)
-            speed.grade(db, thresholds)
+            grading.grade(db, thresholds)

@@ -14,7 +14,7 @@ from orchestrator.checks import gpu, pcie, throttling
 from orchestrator.groups import grouped
 from orchestrator.judge import reasons
 from orchestrator.judge.observations import MEMORY_COUNTERS
-from orchestrator.judge.stated import Flagged, on_row
+from orchestrator.judge.row_findings import Flagged, on_row
 from orchestrator.judge.summaries import LINK_WIDTH, POWER_LIMIT
 from orchestrator.judge.tables import first_of_each
 from orchestrator.model import HEALTH

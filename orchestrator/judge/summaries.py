@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.checks.under_load import SELF_TEST
-from orchestrator.judge import stated
+from orchestrator.judge import row_findings
 from orchestrator.judge.observations import MEMORY_COUNTERS
-from orchestrator.judge.stated import Flagged
+from orchestrator.judge.row_findings import Flagged
 from orchestrator.judge.tables import first_of_each
 from orchestrator.model import ALL_CASES, ANY_RATE, HEALTH, INVENTORY, OWN_RATE
 from orchestrator.store.database import Database, one_of
@@ -136,13 +136,13 @@ def plain_findings(db: Database) -> Iterator[Flagged]:
         rows += first_of_each(db, _UNSEEN, "host, device_id")
     for row in rows:
         row["sources"] = [*map(_on_any_hosts, row["sources"])]
-        yield from ((row, finding) for finding in stated.findings_of(row))
+        yield from ((row, finding) for finding in row_findings.findings_of(row))
 
     is_invalid = "status = 'ok' and not has_rate and (unit <> '' or not isnan(value))"
     if db.has(f"run_stored join kinds using (kind) where {is_invalid}"):
         for row in first_of_each(db, f"run where {is_invalid}", "host, device_id, near, peer_host, peer_device_id"):
             value = "nan" if row["value"] is None else f"{row['value']:g}"
-            yield row, stated.on_row(stated.INVALID, row, "invalid", f" gave {value}")
+            yield row, row_findings.on_row(row_findings.INVALID, row, "invalid", f" gave {value}")
 
 
 def skipped_sources(db: Database) -> list[tuple[str, str, str, str]]:

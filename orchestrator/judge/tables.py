@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.expect import SAME_POWER
-from orchestrator.judge.declared import TRAITS, declared
+from orchestrator.judge.traits import TRAITS, declared
 from orchestrator.model import HEALTH, Expectations
 from orchestrator.store.database import Database, at_most, literal, values_of
 from orchestrator.store.reader import checked

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.causes import cause
 from orchestrator.groups import grouped
-from orchestrator.judge.stated import Flagged, on_row
+from orchestrator.judge.row_findings import Flagged, on_row
 from orchestrator.judge.tables import first_of_each
 from orchestrator.model import Ending
 from orchestrator.store.database import Database

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.groups import grouped
-from orchestrator.incidents.acceptance import ACCEPTED, BURN_IN, NETWORK, NOT_TESTED, REJECTED, HostAcceptance
+from orchestrator.incidents.delivery import ACCEPTED, BURN_IN, NETWORK, NOT_TESTED, REJECTED, HostAcceptance
 from orchestrator.model import VERDICTS, Device
 from orchestrator.plan.families import BUILT_IN
 from orchestrator.report.files import write_page

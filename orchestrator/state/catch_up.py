@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.groups import batched, grouped
-from orchestrator.judge.run import JudgedRun, Watched, judge_run
+from orchestrator.judge.run import EverSlow, JudgedRun, judge_run
 from orchestrator.judge.stored_checks import observe_checks
 from orchestrator.model import UNCOUNTED, Observation
 from orchestrator.plan.overrides import Overrides
@@ -32,7 +32,7 @@ class Observer:
         """A run's command says `live_since` when it has been measuring."""
         self.memory, self._catalog, self._live_since = memory, catalog, live_since
         self.last: tuple[JudgedRun, list[Observation]] | None = None
-        self._watched: Watched | None = None
+        self._ever_slow: EverSlow | None = None
 
     @property
     def catalog(self) -> Catalog:
@@ -40,15 +40,15 @@ class Observer:
         return self._catalog
 
     def judge(self, run: Run, overrides: Overrides) -> tuple[JudgedRun, list[Observation]]:
-        if self._watched is None:
+        if self._ever_slow is None:
             # Runs are judged from the oldest on, and each must again end what it or a later one has ended.
-            began_at, self._watched = run.started_at.timestamp(), Watched()
+            began_at, self._ever_slow = run.started_at.timestamp(), EverSlow()
             for each in self.memory.fleet().incidents():
                 if not each.ended or each.has_left or each.ended.at >= began_at or each.ended.run_id == run.run_id:
-                    self._watched.add(held.finding for held in each.findings)
+                    self._ever_slow.add(held.finding for held in each.findings)
         judged = judge_run(self.catalog, run, overrides, self.memory.acceptances)
-        observations = judged.observations(self._watched)
-        self._watched.add(finding for each in observations for finding in each.findings)
+        observations = judged.observations(self._ever_slow)
+        self._ever_slow.add(finding for each in observations for finding in each.findings)
         return judged, observations
 
     def catch_up(self, but_runs: Collection[str] = ()) -> bool:
@@ -107,7 +107,9 @@ class Observer:
         """What runs that are going on have found on one host. Without its peers, nothing is said of its speed."""
         runs = [run for run in self.catalog.runs if run.run_id in run_ids] if run_ids else []
         seen = [
-            each for run in runs for each in judge_run(self.catalog, run, Overrides(), (), host).observations(Watched())
+            each
+            for run in runs
+            for each in judge_run(self.catalog, run, Overrides(), (), host).observations(EverSlow())
         ]
         return [
             replace(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.errors import UsageError
 from orchestrator.expect import speed_limits
-from orchestrator.incidents.acceptance import BURN_IN, NETWORK, HostAcceptance, Reason, Tried, of_delivery
+from orchestrator.incidents.delivery import BURN_IN, NETWORK, HostAcceptance, Reason, Tried, of_delivery
 from orchestrator.model import COMMANDS, HEALTH, INVENTORY, Device, host_id
 from orchestrator.plan.expect import absent_hosts, expected_of
 from orchestrator.plan.overrides import Overrides

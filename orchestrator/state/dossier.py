@@ -12,7 +12,7 @@ import pandas as pd
 from orchestrator.checks.registry import built_in
 from orchestrator.errors import UsageError
 from orchestrator.incidents.fleet import Fleet
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.incidents.verdicts import DeviceStatus
 from orchestrator.judge.run import judge_run
 from orchestrator.model import HEALTH, INVENTORY, Device, Finding, Incident, worst_of

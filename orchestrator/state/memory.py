@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from orchestrator.errors import UsageError
 from orchestrator.groups import grouped
 from orchestrator.incidents import order
-from orchestrator.incidents.fleet import Fleet, Terms, fold
+from orchestrator.incidents.fleet import Fleet, FoldSettings, fold
 from orchestrator.incidents.pruning import worth_keeping
 from orchestrator.model import Decision, Observation
 from orchestrator.store import layout, logs
@@ -60,8 +60,10 @@ class Memory:
         return {path: cause for path, cause in self.unreadable.items() if cause != layout.NOT_RESULTS}
 
     def fleet(self) -> Fleet:
-        """Under the terms that each observation was made with."""
-        self._fleet = self._fleet or fold(self.observations, self.decisions, self.now, Terms(topology=self.topology))
+        """Under the settings that each observation was made with."""
+        self._fleet = self._fleet or fold(
+            self.observations, self.decisions, self.now, FoldSettings(topology=self.topology)
+        )
         return self._fleet
 
     def log_of(self, host: str | None) -> Log:

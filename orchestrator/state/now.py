@@ -7,8 +7,8 @@ from typing import Any
 from orchestrator.errors import UsageError
 from orchestrator.groups import grouped
 from orchestrator.incidents import order, shared_parts, views
-from orchestrator.incidents.endings import rate_terms
-from orchestrator.incidents.fleet import Fleet, Terms, fold
+from orchestrator.incidents.endings import rate_settings
+from orchestrator.incidents.fleet import Fleet, FoldSettings, fold
 from orchestrator.incidents.moves import Logs
 from orchestrator.incidents.verdicts import Status
 from orchestrator.model import DAY_S, Device, Inventory, Observation, Part, host_id
@@ -31,9 +31,9 @@ def remember(dataset: Dataset, now: float | None = None) -> Memory:
     return memory
 
 
-def terms_of(memory: Memory, overrides: Overrides, max_age_s: float | None = None) -> Terms:
+def settings_of(memory: Memory, overrides: Overrides, max_age_s: float | None = None) -> FoldSettings:
     expected_of = None if overrides.expect is None else overrides.expected_of
-    return Terms(
+    return FoldSettings(
         expected_of, overrides.thresholds, max_age_s, topology=with_entries(memory.topology, overrides.topology)
     )
 
@@ -51,7 +51,7 @@ def fleet_now(memory: Memory, overrides: Overrides, max_age_s: float = MAX_AGE_S
     for host in never_seen:
         stand_in = Inventory((Device(host_id(host), is_stand_in=True),))
         logs[host] = [Observation(host=host, run_id="", origin="check", began_at=0, at=0, inventory=stand_in)]
-    return fold(logs, memory.decisions, memory.now, replace(terms_of(memory, overrides, max_age_s), unread=unread))
+    return fold(logs, memory.decisions, memory.now, replace(settings_of(memory, overrides, max_age_s), unread=unread))
 
 
 def status_of(memory: Memory, fleet: Fleet, hosts: Sequence[str] = (), max_age_s: float = MAX_AGE_S) -> Status:
@@ -103,7 +103,7 @@ def fleet_status(
 
 
 def judged_anew(logs: Logs, observations: Sequence[Observation], now: float) -> dict[str, list[Observation]]:
-    """With these in the place of what their run showed under other terms. What it no longer raises is withdrawn."""
+    """With these in the place of what their run showed under other settings. What it no longer raises is withdrawn."""
     replaced = {host: list(log) for host, log in logs.items()}
     for host, own in grouped(observations, lambda each: each.host).items():
         log = replaced.get(host, [])
@@ -117,7 +117,7 @@ def _raised(observations: Iterable[Observation]) -> frozenset[tuple[Part, str]]:
 
 
 def _under(overrides: Overrides, memory: Memory) -> dict[str, list[Observation]]:
-    """Judges those runs again, in memory, that have the last word on a rate and were judged by other terms."""
+    """Judges those runs again, in memory, that have the last word on a rate and were judged by other settings."""
     logs, due = memory.observations, set()
     kept = [entry for layer in memory.topology.layers for entry in layer.entries]
     is_rewired = overrides.topology is not None and list(overrides.topology) != kept
@@ -126,7 +126,7 @@ def _under(overrides: Overrides, memory: Memory) -> dict[str, list[Observation]]
         for seen in (*raising, *(each for each in host.log if each.headlines)):
             expected = seen.expected if overrides.expect is None else overrides.expected_of(name)
             given = replace(seen, expected=expected, thresholds=overrides.laid_over(seen.thresholds))
-            if seen.origin != "check" and (is_rewired or rate_terms(seen) != rate_terms(given)):
+            if seen.origin != "check" and (is_rewired or rate_settings(seen) != rate_settings(given)):
                 due.add(seen.run_id)
     if due:
         observer = Observer(memory)

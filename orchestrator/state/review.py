@@ -9,14 +9,14 @@ from orchestrator.incidents import shared_parts, views
 from orchestrator.incidents.expectations import Term, terms
 from orchestrator.incidents.fleet import Fleet, Logs, fold
 from orchestrator.incidents.verdicts import Audit, Skipped, by_source
-from orchestrator.judge import speed, summaries
-from orchestrator.judge.run import JudgedRun, Watched, judge_run
+from orchestrator.judge import grading, summaries
+from orchestrator.judge.run import EverSlow, JudgedRun, judge_run
 from orchestrator.model import Decision, Observation
 from orchestrator.plan.host_lists import fold_hosts, matches_any
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.catch_up import Observer
 from orchestrator.state.memory import Memory
-from orchestrator.state.now import judged_anew, terms_of
+from orchestrator.state.now import judged_anew, settings_of
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.decisions import load_decisions
 from orchestrator.store.runs import Catalog, Run
@@ -78,14 +78,14 @@ def review_of(observer: Observer, run: Run, overrides: Overrides, with_acks: boo
 def suspects(dataset: Dataset, run_id: str) -> set[tuple[str, str, str]]:
     """Device id, family and case name of the slow cases that deserve their one retest."""
     catalog, acceptances = Catalog(dataset), [each for each in load_decisions(dataset)[0] if each.type == "accept"]
-    return speed.to_retest(judge_run(catalog, catalog.find(run_id), Overrides(), acceptances).db)
+    return grading.to_retest(judge_run(catalog, catalog.find(run_id), Overrides(), acceptances).db)
 
 
-def _ever_slow(fleet: Fleet) -> Watched:
+def _ever_slow(fleet: Fleet) -> EverSlow:
     """Also what has been cleared since, as it may not have been at the time of the run."""
-    watched = Watched()
-    watched.add(held.finding for incident in fleet.incidents() for held in incident.findings)
-    return watched
+    ever_slow = EverSlow()
+    ever_slow.add(held.finding for incident in fleet.incidents() for held in incident.findings)
+    return ever_slow
 
 
 def _ends_of(run: Run, logs: Logs) -> dict[str, float]:
@@ -104,7 +104,7 @@ def _fleet_at_the_end_of(
     decisions = [_as_of(decision, ends) for decision in decisions]
     if so_far == memory.observations and decisions == memory.decisions and not overrides:
         return memory.fleet()  # which has been folded already
-    return fold(so_far, decisions, memory.now, terms_of(memory, overrides))
+    return fold(so_far, decisions, memory.now, settings_of(memory, overrides))
 
 
 def _as_of(decision: Decision, ends: Mapping[str, float]) -> Decision:

@@ -13,7 +13,7 @@ from orchestrator.groups import grouped
 from orchestrator.incidents import views
 from orchestrator.incidents.endings import ends_when
 from orchestrator.incidents.fleet import fold
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.incidents.verdicts import Audit
 from orchestrator.judge.stored_checks import observe_checks
 from orchestrator.model import Decision, Incident, Observation

@@ -27,7 +27,7 @@ _OF_A_RUN = re.compile(r"(?P<run>.+)-(?:(?P<merged>m[0-9a-f]{18})|[^-]*)\.parque
 _ARCHIVE = re.compile(r"\d{4}q[1-4]\.[0-9a-f]{12}\.parquet")  # of a quarter's runs
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     name: str  # that it had as a file
     rows: range | None = None  # in the merged file that holds it
 
@@ -104,18 +104,18 @@ def is_made_of(dataset: Dataset, file: DataFile, sizes: Mapping[str, int]) -> bo
     return bool(sources) and all(sizes.get(f"{file.folder}/{name}") == size for name, size in sources)
 
 
-def parts_of(dataset: Dataset, file: DataFile) -> list[Part]:
+def parts_of(dataset: Dataset, file: DataFile) -> list[FilePart]:
     """A file that lists none, or that someone has rewritten, is its own one part."""
     if is_merged(file):
         footer = footer_of(dataset, file)
         listed = note_in(footer, PARTS_NOTE)  # each has its name first and its number of rows last
         stops = list(itertools.accumulate((part[-1] for part in listed), initial=0))
         if listed and stops[-1] == footer.num_rows:
-            return [Part(part[0], range(*stops[n : n + 2])) for n, part in enumerate(listed)]
-    return [Part(file.name)]
+            return [FilePart(part[0], range(*stops[n : n + 2])) for n, part in enumerate(listed)]
+    return [FilePart(file.name)]
 
 
-def held_once(holdings: Mapping[DataFile, Sequence[Part]]) -> dict[DataFile, list[Part]]:
+def held_once(holdings: Mapping[DataFile, Sequence[FilePart]]) -> dict[DataFile, list[FilePart]]:
     """The parts to read from each file of a folder. A merged file ranks before all that it was made of."""
     seen, chosen = set[str](), {}
     for file in sorted(holdings, key=lambda f: (len(holdings[f]), is_archive(f), is_merged(f), f.name), reverse=True):

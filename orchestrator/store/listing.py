@@ -15,9 +15,9 @@ from orchestrator.model import CABLING, HEALTH
 from orchestrator.store import layout, records
 from orchestrator.store.database import Database
 from orchestrator.store.dataset import MALFORMED, DataFile, Vanished, closed_folders
+from orchestrator.store.file_query import PATH
 from orchestrator.store.manifest import CHECK_PRESET, Manifest, record_path
 from orchestrator.store.reader import Reader, checked
-from orchestrator.store.scans import PATH
 from orchestrator.store.schema import PARTITION_COLUMNS, REQUIRED_COLUMNS, Row, parse_pairs
 
 IMPORT_TAG = ("source", "import")

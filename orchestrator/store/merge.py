@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from orchestrator.errors import UsageError
 from orchestrator.store import layout, records
 from orchestrator.store.dataset import DataFile, Dataset, Vanished
-from orchestrator.store.layout import Part
+from orchestrator.store.layout import FilePart
 from orchestrator.store.parquet import FILE_SCHEMA, encoded
 from orchestrator.store.runs import Catalog, Run
 from orchestrator.store.schema import REQUIRED_COLUMNS
@@ -164,7 +164,7 @@ def _joined(parts: Sequence[tuple[str, pa.Table]], sources: Sequence[DataFile], 
     return encoded(table.combine_chunks(), notes, GROUP_ROWS if as_archive else None)
 
 
-def _is_as_we_write(table: pa.Table, parts: Sequence[Part]) -> bool:
+def _is_as_we_write(table: pa.Table, parts: Sequence[FilePart]) -> bool:
     """Whatever else bears a run's name is another tool's, or a later version's."""
     types = zip(table.column_names, table.schema.types, strict=True)
     if not (all(_TYPES.get(name) == kind for name, kind in types) and set(REQUIRED_COLUMNS) <= set(table.column_names)):
@@ -172,5 +172,5 @@ def _is_as_we_write(table: pa.Table, parts: Sequence[Part]) -> bool:
     return set(table["run_id"].unique().to_pylist()) <= {layout.run_of(part.name) for part in parts}
 
 
-def _rows_of(table: pa.Table, part: Part) -> pa.Table:
+def _rows_of(table: pa.Table, part: FilePart) -> pa.Table:
     return table if part.rows is None else table.slice(part.rows.start, len(part.rows))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from orchestrator.errors import UsageError
 from orchestrator.groups import batched, grouped
-from orchestrator.store import database, layout, scans
+from orchestrator.store import database, file_query, layout
 from orchestrator.store.database import Database
 from orchestrator.store.dataset import DataFile, Dataset, Vanished
 from orchestrator.store.schema import COLUMNS
@@ -34,7 +34,7 @@ class Reader:
 
     def learn_schemas(self, files: Sequence[DataFile]) -> None:
         """Of files that another tool may have written."""
-        for file, schema in zip(files, self._each(scans.schema_of, files), strict=True):
+        for file, schema in zip(files, self._each(file_query.schema_of, files), strict=True):
             if schema is not None:
                 self.schemas[file.path] = schema
 
@@ -61,7 +61,7 @@ class Reader:
             whole = [file for file in files if file.path not in self.damaged]
             try:
                 chosen = batched(list(self._rows_once(whole, overlapping).items()), files_at_once) or [()]
-                return use(*(scans.scan(db, self.dataset, dict(some), self.schemas, columns) for some in chosen))
+                return use(*(file_query.scan(db, self.dataset, dict(some), self.schemas, columns) for some in chosen))
             except _FAILURES as error:
                 if not {file.path for file in whole} <= {file.path for file in self.dataset.files()}:
                     raise Vanished(layout.one_line(error)) from None
@@ -96,7 +96,7 @@ class Reader:
         if not files:
             return False
         try:
-            query = scans.scan(db, self.dataset, dict.fromkeys(files), self.schemas)
+            query = file_query.scan(db, self.dataset, dict.fromkeys(files), self.schemas)
             db.value(f"select max(hash(columns(*))) from (select {checked()} from ({query}))")
         except _FAILURES as error:
             if len(files) > 1:

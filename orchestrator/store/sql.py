@@ -12,9 +12,9 @@ import pyarrow as pa
 from orchestrator.errors import UsageError
 from orchestrator.store import database
 from orchestrator.store.database import Database
+from orchestrator.store.file_query import PATH
 from orchestrator.store.layout import one_line
 from orchestrator.store.runs import Catalog
-from orchestrator.store.scans import PATH
 
 BATCH_ROWS = 8192
 _ABSENT_TABLE = re.compile(r'Table with name "?(\w+)"? does not exist')

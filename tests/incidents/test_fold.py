@@ -10,7 +10,7 @@ from orchestrator.incidents.endings import ends_when
 from orchestrator.incidents.fleet import fold
 from orchestrator.incidents.named import named
 from orchestrator.incidents.pruning import worth_keeping
-from orchestrator.judge import slowness, stated  # noqa: F401  # for the causes that they declare
+from orchestrator.judge import rate_findings, row_findings  # noqa: F401  # for the causes that they declare
 from orchestrator.model import ANY_RATE, DAY_S, Decision, Device, Ending, Finding, Inventory, Observation, Part
 
 HOUR = 3600

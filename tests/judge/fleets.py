@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from orchestrator.judge.speed import to_retest
+from orchestrator.judge.grading import to_retest
 from orchestrator.plan.expect import Expected
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.memory import Memory

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.judge.speed import to_retest
+from orchestrator.judge.grading import to_retest
 from tests.judge.fleets import BURST, UNRATED, audit, flagged, fleet, healthy, retests, review, row, runs_of
 
 SUSTAINED = BURST.replace("burst", "sustained")

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.incidents import views
-from orchestrator.incidents.acceptance import BURN_IN, Tried, of_delivery
-from orchestrator.incidents.fleet import Terms, fold
+from orchestrator.incidents.delivery import BURN_IN, Tried, of_delivery
+from orchestrator.incidents.fleet import FoldSettings, fold
 from orchestrator.model import ANY_RATE, Device, Ending, Finding, Inventory, Observation, Part
 from orchestrator.plan.expect import Expected
 from orchestrator.plan.overrides import Overrides
@@ -59,7 +59,7 @@ def observed(host, number, test, outcomes):
 @given(st.lists(_run, min_size=1, max_size=4), st.booleans())
 def test_no_host_with_an_open_failure_or_an_untested_part_is_ever_accepted(runs, is_acknowledged):
     logs = {host: [observed(host, n, *run) for n, run in enumerate(runs, 1)] for host in HOSTS}
-    folded = fold(logs, [], 1000, Terms(lambda host: {"devices": 2}, max_age_s=math.inf))
+    folded = fold(logs, [], 1000, FoldSettings(lambda host: {"devices": 2}, max_age_s=math.inf))
     for incident in folded.incidents() if is_acknowledged else ():
         incident.acknowledged_by = "an ack"
     tried = [
@@ -224,7 +224,7 @@ def test_a_host_that_dropped_out_of_the_runs_is_not_accepted(later, accepted):
         return replace(own, host=host, inventory=Inventory((card,)), looked=looked, loaded=frozenset(looked))
 
     logs = {host: [seen(host, n) for n, own in ((1, "abcd"), (2, later)) if host in own] for host in {*"abcd", *later}}
-    folded = fold(logs, [], 1000, Terms(max_age_s=math.inf))
+    folded = fold(logs, [], 1000, FoldSettings(max_age_s=math.inf))
     tried = [Tried(host, f"GPU-{host}", "gemm", [each.run_id for each in log]) for host, log in logs.items()]
     status = views.of_fleet(folded, "", math.inf)
     judged = of_delivery(list(folded.hosts.values()), status, tried, {"1": True, "2": True}, {})

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.judge import history
+from orchestrator.judge import earlier_runs
 from orchestrator.judge.rule import WARN
 from orchestrator.judge.run import judge_run
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.review import suspects
+from orchestrator.store import file_query
 from orchestrator.store import manifest as manifests
-from orchestrator.store import scans
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.merge import merge_run
 from orchestrator.store.parquet import append
@@ -58,7 +58,7 @@ def test_the_latest_run_is_by_its_first_row_and_a_later_run_is_no_history(tmp_pa
 
 
 def test_a_long_history_is_read_in_part_and_keeps_its_healthy_beginning(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "READ_BUDGET", 0)
+    monkeypatch.setattr(earlier_runs, "READ_BUDGET", 0)
     dataset = Dataset(tmp_path)
     for run in range(10, 40):
         record(dataset, [row(0, 790 if run < 12 else 690, run)])
@@ -66,14 +66,16 @@ def test_a_long_history_is_read_in_part_and_keeps_its_healthy_beginning(tmp_path
         record(dataset, [row(8, 690, run) if run % 2 else row(0, 790, run, case_name="other")])
     record(dataset, [row(0, 690)])
     opened = set()
-    monkeypatch.setattr(scans, "scan", lambda *given, real=scans.scan: opened.update(given[2]) or real(*given))
+    monkeypatch.setattr(
+        file_query, "scan", lambda *given, real=file_query.scan: opened.update(given[2]) or real(*given)
+    )
     catalog = Catalog(dataset)
     (measured,) = judge_run(catalog, catalog.runs[-1], Overrides(), ()).measurements().itertuples()
     assert (measured.grade, measured.past_rate) == (WARN, 790) and len(opened) <= 5
 
 
 def test_a_host_that_looks_slow_gets_a_longer_history_than_the_fleet_can_afford(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "READ_BUDGET", 8)
+    monkeypatch.setattr(earlier_runs, "READ_BUDGET", 8)
     dataset = Dataset(tmp_path)
     for run in (1, 2, 3, 4, 99):
         record(dataset, fleet([760 if run == 99 else 790] + [790] * 7, run=run, per_host=1))
@@ -162,7 +164,7 @@ def test_a_host_checked_alone_is_set_against_the_hosts_that_were_measured_lately
 
 
 def test_a_card_stays_lost_beyond_the_runs_that_are_read_for_rates(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "READ_BUDGET", 0)
+    monkeypatch.setattr(earlier_runs, "READ_BUDGET", 0)
     dataset = Dataset(tmp_path)
     for run, cards in enumerate([2, 2, 3, 2, 2, 2]):
         record(dataset, fleet([790] * cards, run=run, host=f"pod-{run}"))

@@ -12,7 +12,7 @@ from orchestrator.causes import Cause, cause
 from orchestrator.checks.identity import ODD_FIRMWARE, ODD_MEMORY, odd_against
 from orchestrator.checks.ports import RAIL_DOWN, RAILS_DOWN
 from orchestrator.expect import shown
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.incidents.roster import Profile, missing_devices
 from orchestrator.model import HEALTH, Ending, Finding, Incident, Moment, Part, incident_id
 from orchestrator.words import count

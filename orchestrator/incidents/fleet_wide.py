@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from orchestrator.groups import grouped
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.model import DAY_S, LEAST_HOSTS, UNKNOWN_MODEL, Ending, Finding, Incident, is_of_fleet
 
 SLOWER_THAN_THE_REST = 0.05  # of the reference: such a subject has a fault of its own besides the fleet's

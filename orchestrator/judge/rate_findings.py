@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from orchestrator.causes import Cause, cause
-from orchestrator.judge import past, rule, speed
+from orchestrator.judge import grading, past, rule
 from orchestrator.judge.reasons import Reason, explain
+from orchestrator.judge.row_findings import Flagged, on_row
 from orchestrator.judge.rule import FAIL, FINE, Limit
-from orchestrator.judge.stated import Flagged, on_row
 from orchestrator.judge.tables import READINGS, first_of_each, with_rows
 from orchestrator.model import AGAINST_EXPECT, DAY_S, Ending, Part
 from orchestrator.plan.thresholds import Thresholds
@@ -66,7 +66,7 @@ healthy as materialized (
     select work, {", ".join(READINGS)}, memory_clock_mhz, driver_version, firmware_version, software from run
     where row_id in (
         select row_id from measured join sizes using (work) anti join slow using (row_id)
-        where {speed.is_sampled("who", "size")})),
+        where {grading.is_sampled("who", "size")})),
 commonest as (
     select distinct on (work) work, driver_version, firmware_version, software from healthy
     group by all order by count(*) desc, driver_version desc, firmware_version desc, software desc)
@@ -86,11 +86,11 @@ def rate_findings(db: Database, thresholds: Thresholds) -> Iterator[Flagged]:
     if db.has(f"notable where grade > {FINE}"):
         yield from _slow(db)
     if db.has("notable where is_disturbed"):  # such work can show only that its subject is fast
-        unproven = f"{speed.NOTABLE} where is_disturbed and (grade > {FINE} or not has_reference)"
+        unproven = f"{grading.NOTABLE} where is_disturbed and (grade > {FINE} or not has_reference)"
         for own in first_of_each(db, unproven, "host, near"):
             yield _of_rate(_BUSY, own, "unavailable", "did not run alone")
     if db.has(f"notable where attempts > 1 and grade = {FINE}"):
-        for own in first_of_each(db, speed.unsteady(thresholds), "row_id"):
+        for own in first_of_each(db, grading.unsteady(thresholds), "row_id"):
             evidence = f"was {1 - own['worst'] / own['value']:.0%} slower in one of {own['attempts']} attempts"
             yield _of_rate(_UNSTEADY, own, "unsteady", evidence, label="unknown")
     if db.has("suspects"):
@@ -116,7 +116,7 @@ def _slow(db: Database) -> Iterator[Flagged]:
     """The cases of a family and timing are slow for one reason, which the worst of them shows best."""
     keys = "host, near, family, timing, bound_by, is_common, if(subject = 'link', row_id, -1)"
     has_waited = f"coalesce(waited_share >= {EXPLAINS} * shortfall and least_grade = {FINE}, false)"
-    unexplained = f"{speed.SLOW} where not is_disturbed and not {has_waited}"
+    unexplained = f"{grading.SLOW} where not is_disturbed and not {has_waited}"
     worst = first_of_each(db, unexplained, keys, "grade desc, shortfall desc")
     peers = {row["work"]: row for row in db.rows(_HEALTHY_PEERS)}
     has_history = any(own["past_runs"] for own in worst) or db.has("stored_peers")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.groups import grouped
 from orchestrator.incidents.expectations import Term, terms_of
-from orchestrator.incidents.fold import History
+from orchestrator.incidents.history import History
 from orchestrator.incidents.verdicts import DeviceVerdict, ShownFinding, Status
 from orchestrator.incidents.views import as_time
 from orchestrator.model import UNCOUNTED, VERDICTS, Device, Ending, Incident, worst_of
