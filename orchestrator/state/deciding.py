@@ -81,13 +81,13 @@ def _kinds_of(incident: Incident, *shown: str | None) -> set[str | None]:
 def _devices_named(target: str, status: Status, fleet: Fleet) -> list[DeviceStatus]:
     """A card that has been taken out stands for the one in its place."""
     successors = {
-        host.roster.successor_of(card.device.device_id)
+        (host.name, host.roster.successor_of(card.device.device_id))
         for host in fleet.hosts.values()
         for card in host.roster.former
         if is_device(target, host.name, card.device.device_id, None, card.device.serial)
     }
     devices = [d for d in status.devices if is_device(target, d.host, d.device_id, d.device_index, d.serial)]
-    devices = devices or [device for device in status.devices if device.device_id in successors]
+    devices = devices or [device for device in status.devices if (device.host, device.device_id) in successors]
     devices = devices or [
         device for device in status.devices if matches_any(names_of(device.host), expand([target]) or [target])
     ]

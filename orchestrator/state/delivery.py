@@ -15,6 +15,7 @@ from orchestrator.state.now import fleet_now, remember, status_of
 from orchestrator.store.database import Database, one_of
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.runs import Catalog, Run
+from orchestrator.store.schema import DEVICE
 from orchestrator.units import rate_sql
 from orchestrator.words import some_of
 
@@ -51,7 +52,7 @@ _LOWEST = f"""
 with attempts as (
     select host, device_id, family || '/' || coalesce(series, case_name) as name, unit, run_id, attempt,
         median({rate_sql("value")}) as rate, max(measured_at) as ended_at
-    from delivered semi join present using (device_id)
+    from delivered semi join present using (host, device_id)
     where status = 'ok' and value > 0 and isfinite(value) and not coalesce(other_processes > 0, false) group by all),
 runs as (
     select host, device_id, name, unit, run_id, max(rate) as best, max(ended_at) as last_at from attempts group by all),
@@ -83,8 +84,10 @@ def open_delivery(dataset: Dataset, overrides: Overrides) -> Delivery:
     _load_rows(db, catalog, {seen.host: host.name for host in hosts for seen in host.log})
     tried, lowest = _tried(db), defaultdict[str, dict[tuple[str, str], float]](dict)
     if any(speed_limits(host.expected) for host in hosts):
-        present = [name for host in hosts for name in (*host.roster.cards, host_id(host.name))]
-        db.add("present", ({"device_id": name} for name in present), {"device_id": "varchar"})
+        present = [(host.name, name) for host in hosts for name in (*host.roster.cards, host_id(host.name))]
+        db.add(
+            "present", ({"host": host, "device_id": name} for host, name in present), dict.fromkeys(DEVICE, "varchar")
+        )
         for host, case, unit, rate in db.tuples(_LOWEST):
             lowest[host][case, unit] = rate
     run_ids = {run_id for (run_id,) in db.tuples("select distinct run_id from delivered")}

@@ -104,14 +104,15 @@ class Memory:
         """Accounts for one that was merged from known files, and for a known one that has been damaged since."""
         if not (file.is_data and (file.path in sizes or (layout.is_merged(file) and self.log_of(file.host).files))):
             return False
+        unreadable = {}
         try:
             is_known = layout.is_made_of(self.dataset, file, sizes)
-            self.account([file] if is_known else [], {})
         except Vanished:
             return False
         except UsageError as error:
-            is_known = file.path in sizes
-            self.account([file] if is_known else [], {file.path: str(error)})
+            is_known, unreadable = file.path in sizes, {file.path: str(error)}
+        if is_known:
+            self.account([file], unreadable)
         return is_known
 
     def vanished_damage(self) -> list[str]:

@@ -147,10 +147,10 @@ def _add_checks(db: Database, catalog: Catalog) -> None:
 
 def _rows(audit: Audit, run: Run, observations: Sequence[Observation]) -> Iterator[dict[str, Any]]:
     """One for each finding, or for a device that has none."""
-    serials = {device.device_id: device.serial for each in observations for device in each.inventory.devices}
+    serials = {(each.host, d.device_id): d.serial for each in observations for d in each.inventory.devices}
     for device in audit.devices:
         own = {"run_id": run.run_id, "started_at": run.started_at, "device_verdict": device.verdict}
-        own["serial"] = serials.get(device.device_id)
+        own["serial"] = serials.get((device.host, device.device_id))
         for of_finding in [vars(finding) for finding in device.findings] or [{}]:
             yield vars(device) | of_finding | own
 

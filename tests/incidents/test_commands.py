@@ -252,6 +252,17 @@ def test_checks_that_find_nothing_new_add_no_file_but_show_a_sign_of_life(site, 
     assert site.status().hosts[0].age_s < HOUR
 
 
+def test_naming_one_host_outright_accepts_no_failure_of_another_whose_cards_have_the_same_numbers(site):
+    site.cards = {host: ["0", "1"] for host in site.hosts}
+    run = Run(site)
+    run.measure()
+    run.rows = [row | {"value": 500.0} if row["host"] == "gpu1" and "value" in row else row for row in run.rows]
+    run.store()
+    run.finish()
+    assert site.accept(hosts=["gpu*", "gpu4"]).left_out == ("gpu1",)
+    assert site.troubles() == {"gpu1": "fail"}
+
+
 @pytest.fixture
 def shared_site(monkeypatch):
     """Which another user can reach, unlike pytest's folders."""

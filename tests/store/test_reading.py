@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.judge import earlier_runs
+from orchestrator.judge import earlier_runs, tables
 from orchestrator.judge.rule import WARN
 from orchestrator.judge.run import judge_run
 from orchestrator.plan.overrides import Overrides
@@ -80,6 +80,17 @@ def test_a_host_that_looks_slow_gets_a_longer_history_than_the_fleet_can_afford(
     for run in (1, 2, 3, 4, 99):
         record(dataset, fleet([760 if run == 99 else 790] + [790] * 7, run=run, per_host=1))
     assert list(review(dataset).judged.measurements().past_runs) == [4] + [2] * 7
+
+
+def test_files_that_are_read_in_batches_give_each_row_once_though_a_late_one_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_FILES_AT_ONCE", 2)
+    dataset = Dataset(tmp_path)
+    record(dataset, fleet([790, 790, 790, 600, 790], per_host=1))
+    last = max(tmp_path.rglob("*.parquet"))
+    last.write_bytes(last.read_bytes()[:100])
+    result = review(dataset)
+    assert result.rows_by_status() == {"ok": 4, "unavailable": 1}
+    assert result.audit.counts() == {"fail": 1, "untested": 1, "warn": 0, "pass": 3}
 
 
 def test_the_stored_thresholds_apply_unless_overridden(tmp_path):
