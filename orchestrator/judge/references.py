@@ -26,7 +26,7 @@ setups as (
     select work, setup, count(host_id) as like_size, min(host_id) <> max(host_id) as is_rolled_out
     from pool group by work, setup),
 everyone as (
-    select work, len(rising) - 1 as peers, least({_HEALTHY_END}, far_rate) as rate
+    select work, len(rising) - 1 as peers, {_HEALTHY_END} as near_rate, least(near_rate, far_rate) as rate
     from (select work, list_sort(list(value)) as rising from pool group by work)
     join works using (work) left join routes using (work)),
 alike as (
@@ -40,7 +40,7 @@ middles as (
     from (select work, max(value) as best from pool semi join (from works where lacks_peak) using (work)
         group by work, who)
     group by work)
-select work, setup, peers, like_size, median_rate, if(peers > 0, rate, null) as peer_rate,
+select work, setup, peers, like_size, median_rate, near_rate, if(peers > 0, rate, null) as peer_rate,
     if(is_rolled_out, least(rate, like_rate), peer_rate) as like_peer_rate
 from everyone join setups using (work) left join alike using (work, setup) left join middles using (work)"""
 
@@ -78,8 +78,8 @@ def referenced(thresholds: Thresholds, where: str = "true") -> str:
     """A query that gives each measurement with its references. Only `expect` asks for more than the accepted rate."""
     return f"""
         select * replace (
-            {at_most("peer_rate", "accepted_rate")} as peer_rate,
-            {at_most("proven_peer_rate", "accepted_rate")} as proven_peer_rate,
+            {at_most("peer_rate", "least(accepted_rate, near_rate * usual_route_share)")} as peer_rate,
+            {at_most("proven_peer_rate", "least(accepted_rate, near_rate * route_share)")} as proven_peer_rate,
             {at_most("model_rate", "accepted_rate")} as model_rate,
             if(model_rate is null, {at_most("floor_rate", f"{1 - thresholds.fail_below} * accepted_rate")}, null)
                 as floor_rate,
@@ -93,7 +93,8 @@ def referenced(thresholds: Thresholds, where: str = "true") -> str:
                 if(value = best, peak * {thresholds.floor_share} * floor_factor * floor_share, null) as floor_rate
             from (from noisy join peers using (work, setup) where {where}) left join pasts using (row_id)
             left join ({_MODELLED}) using (kind) left join bests using (subject_id, model_case)
-            left join rings using (row_id) left join least_rates using (host_id, kind))"""
+            left join rings using (row_id) left join least_rates using (host_id, kind)
+            left join lone_routes using (work, host_id))"""
 
 
 def _add_rings(db: Database) -> None:

@@ -60,6 +60,30 @@ def test_unlike_routes_hide_no_gpu_with_half_of_its_lanes(name):
     assert flagged(matrix(lambda *ends: rate(*ends) / (2 if 1 in ends else 1), gpus)) == {"GPU-1": "fail"}
 
 
+def hosts_of(*rates):
+    """Each host has a rate for the links of its GPU 0, and one for the others."""
+    return [
+        link | {name: f"{n}/{link[name]}" for name in ("device_id", "peer_device_id")} | {"host": f"gpu-{n}"}
+        for n, (first, others) in enumerate(rates)
+        for link in matrix(lambda *ends, first=first, others=others: first if 0 in ends else others, 4)
+    ]
+
+
+LEVEL, LONE = (26, 26), (18, 26)
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdicts"),
+    [
+        ([(12, 13), (13, 26), *[LEVEL] * 4], {"0": "fail", "1": "fail"}),
+        ([(18, 18), LONE, LONE, LEVEL, LEVEL], {"0": "fail"}),
+        ([LONE, *[LEVEL] * 7], {"0": "warn"}),
+    ],
+)
+def test_a_lone_route_excuses_only_its_own_host_and_warns_where_it_is_rare(rates, verdicts):
+    assert {device[0]: verdict for device, verdict in flagged(hosts_of(*rates)).items()} == verdicts
+
+
 @pytest.mark.parametrize(("far_ns", "slow"), [(2600, set()), (12_000, {"GPU-3"})])
 def test_a_gpu_alone_on_its_socket_may_have_twice_the_latency(far_ns, slow):
     rows = matrix(lambda *ends: 1e9 / (far_ns if 3 in ends else 1200), 4, unit="1/s", spread=0.1, bound_by="host")
