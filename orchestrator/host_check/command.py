@@ -80,7 +80,7 @@ def check_host(
     host, guarded = read_machine(root).name, _GuardedDataset(results)
     if is_unattended:
         guarded.use(_FIRST_ANSWER_S, Dataset.require_folder)
-    guarded.use(_FIRST_ANSWER_S, require_mounted)
+    guarded.use(_FIRST_ANSWER_S, lambda dataset: require_mounted(dataset, host))
     recalled = guarded.use(_FIRST_ANSWER_S, lambda dataset: recall(dataset, host)) or Recalled()
     given = None
     if config:
@@ -100,7 +100,7 @@ def check_host(
     remembered = guarded.use(_LIMIT_S, lambda dataset: HostIncidents(dataset, seen, recalled.follows, unstored))
     if remembered:
         guarded.use(_LIMIT_S, lambda _: remembered.store(rows, record.manifest, record.counters))
-        guarded.use(_FIRST_ANSWER_S, require_mounted)  # takes note of a new one
+        guarded.use(_FIRST_ANSWER_S, lambda dataset: require_mounted(dataset, host))  # takes note of a new one
     fleet = remembered.fleet if remembered else fold({seen.host: [seen]}, (), seen.at)
 
     audit, notes = views.of_check(fleet, seen.host, seen.run_id), [*examined.notes, *notes]

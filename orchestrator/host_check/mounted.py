@@ -15,12 +15,13 @@ def state_folder() -> Path:
     return Path(os.environ.get("STATE_DIRECTORY") or (of_user if os.geteuid() else Path("/var/lib")) / "fleetmark")
 
 
-def require_mounted(dataset: Dataset) -> None:
+def require_mounted(dataset: Dataset, host: str) -> None:
     """Takes note of a dataset that has rows, and refuses one that has lost them: its incidents would be forgotten."""
     if not dataset.is_local:
         return
     root = Path(dataset.root or "/")
-    note = state_folder() / f"used-{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
+    name = hashlib.sha256(os.fsencode(f"{host} {root}")).hexdigest()[:12]  # hosts may share a home folder
+    note = state_folder() / f"used-{name}"
     with contextlib.suppress(OSError):  # a host may have nowhere to keep notes, and others name a dataset's troubles
         if any(root.glob("host=*")):
             note.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The commands that write unattended leave an empty mount point alone, as `check` does."""
 
 import shutil
+import socket
 
 import pytest
 
@@ -12,12 +13,13 @@ from orchestrator.store.dataset import Dataset
 
 
 def test_watch_and_repair_write_nothing_where_the_dataset_has_gone(tmp_path):
-    dataset = Dataset(tmp_path)
+    dataset, host = Dataset(tmp_path), socket.gethostname()
     dataset.write("host=a/accelerator=b/rows.parquet", b"")
-    require_mounted(dataset)
+    require_mounted(dataset, host)
     shutil.rmtree(tmp_path / "host=a")
     with pytest.raises(UsageError, match="mount it"), turn(dataset, 0):
         pass
     with pytest.raises(UsageError, match="mount it"):
-        next(store(str(tmp_path), "a", None))
+        next(store(str(tmp_path), host, None))
     assert not any(tmp_path.iterdir())
+    require_mounted(dataset, "another")  # which shares the home folder, and has its own disk at that path

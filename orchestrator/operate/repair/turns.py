@@ -7,6 +7,7 @@ import contextlib
 import os
 import random
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,7 +36,7 @@ def is_alive(process: str) -> bool:
 def turn(dataset: Dataset, wait_s: float) -> Iterator[Callable[[], None]]:
     """Gives a function to call before each change, which raises UsageError once the turn has run out."""
     dataset.require_folder()
-    require_mounted(dataset)
+    require_mounted(dataset, socket.gethostname())
     claim, deadline = f"{FOLDER}/_{time.time_ns():020}-{secrets.token_hex(4)}", time.monotonic() + wait_s
     try:
         while True:

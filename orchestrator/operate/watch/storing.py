@@ -39,7 +39,7 @@ def store(results: str, host: str, spool: Spool) -> Iterator[Stored]:
     """The looks in their order, and then the summaries."""
     dataset = Dataset(results)
     dataset.require_folder()
-    require_mounted(dataset)
+    require_mounted(dataset, host)
     summaries = [name for name in spool.sizes if kind_of(name) == SUMMARY]
     for name in [name for name in spool.sizes if kind_of(name) != SUMMARY]:
         record = spool.record(name)
