@@ -1,17 +1,14 @@
 """Keeps a run and `repair` off each other's hosts. Each first stores what it will do, and then looks for the other."""
 
-import time
 from collections.abc import Sequence
 
 from orchestrator.fleet.hosts import Host, unreachable
 from orchestrator.hardware.found import Problem
 from orchestrator.plan.host_lists import expand, matches_any
 from orchestrator.plan.model import Plan
-from orchestrator.store import repairs
+from orchestrator.store import holds, repairs
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.holds import Hold
-
-_UNDER_REPAIR = Problem("unavailable", "`repair` is at work on this host: let it finish, then run with --resume")
 
 
 def hold_expected(hold: Hold, plan: Plan) -> None:
@@ -23,8 +20,12 @@ def hold_expected(hold: Hold, plan: Plan) -> None:
 def hold_surveyed(hold: Hold, plan: Plan, hosts: Sequence[Host], dataset: Dataset) -> list[Host]:
     """A host that `repair` is at work on then counts as one that has not joined, unless this run is that work."""
     hold.cover(host.hostname for host in hosts if host.node_id)
-    busy = set() if repairs.TEST_TAG in plan.tags else repairs.hosts_at_work(dataset, time.time())
+    now = holds.store_time(dataset, holds.FOLDER)
+    busy = set() if repairs.TEST_TAG in plan.tags else repairs.hosts_at_work(dataset, now)
     if under_repair := {host.name for host in hosts if busy & host.known_names}:
-        hosts = [unreachable(Host(name=h.name), _UNDER_REPAIR) if h.name in under_repair else h for h in hosts]
+        # A bare --resume would mean the latest run, which is then `repair`'s own test.
+        cure = f"let it finish, then run with --resume {hold.run_id}"
+        problem = Problem("unavailable", f"`repair` is at work on this host: {cure}")
+        hosts = [unreachable(Host(name=h.name), problem) if h.name in under_repair else h for h in hosts]
         hold.cover(host.hostname for host in hosts if host.node_id)
     return list(hosts)

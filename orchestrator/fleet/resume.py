@@ -25,7 +25,8 @@ def hosts_of_the_run(hosts: Sequence[Host], manifest: Manifest, recorder: Record
             kept[here.name] = here
             _retire(device_id, INVENTORY, WHOLE_HOST, f"joined later, as {here.name}", manifest, recorder)
     if not kept:
-        raise UsageError(f"this cluster has none of the hosts of run {manifest.run_id}: name the one that it ran on")
+        cure = "name the one that it ran on, or wait if `repair` is at work on them"
+        raise UsageError(f"this cluster has none of the hosts of run {manifest.run_id}: {cure}")
     return list(kept.values())
 
 

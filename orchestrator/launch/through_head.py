@@ -16,6 +16,7 @@ from orchestrator.launch.head_job import HeadJobs
 from orchestrator.launch.tunnel import Tunnel, open_tunnel
 from orchestrator.plan.stored import as_stored
 from orchestrator.report.progress import Progress
+from orchestrator.store import holds
 from orchestrator.store import manifest as manifests
 from orchestrator.store.dataset import Dataset, Vanished
 from orchestrator.store.merge import parts_of_run
@@ -77,7 +78,9 @@ def drive_on_head(request: Request, cluster: ClusterFile, progress: Progress, in
                 dataset = Dataset(request.results)
                 mirror = _Mirror(tunnel, dataset, request.run_id, staging) if dataset.is_local else None
                 there = request.model_copy(update={"results": f"{tunnel.home}/{HEAD_RESULTS}"}) if mirror else request
-                return _run(there, dataset, jobs, mirror, progress, interrupts)
+                ending = _run(there, dataset, jobs, mirror, progress, interrupts)
+                dataset.delete(holds.path_of(request.run_id))  # the mirror's copy
+                return ending
         except (OSError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:200]
             raise UsageError(f"lost the head of {cluster.path} ({cause}); a run that has begun goes on there") from None

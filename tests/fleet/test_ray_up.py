@@ -92,10 +92,14 @@ def test_the_audit_goes_on_without_the_laptop_and_keeps_its_exit_status(site):
     assert head.benchmark_processes_end()
 
     gate.touch()
+    (holds := cli.folder / "r2" / "_holds").mkdir(exist_ok=True)
+    (record,) = cli.folder.glob("r2/_runs/_*.json")
+    (holds / f"{record.stem}.txt").write_text("head")  # as a longer run would have fetched
     audit = cli.json("run", "--resume", "--family", SCRIPTED, "--results", "r2", status=1)
     assert {device["host"]: device["verdict"] for device in audit["devices"]} == {"head": "fail"}
     rows = cli.rows("r2")
     assert (list(rows.case_name), rows.run_id.nunique()) == (["0-ok", "1-wait", "2-wrong"], 1)
+    assert not any(holds.iterdir())
 
 
 def test_a_head_with_another_host_key_gets_no_token(site):

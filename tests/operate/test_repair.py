@@ -75,10 +75,10 @@ def test_a_person_is_told_of_a_job_that_outlasts_a_day_and_the_repair_goes_on_af
     assert cluster.repair(2) == TO_SERVICE[1:]
 
 
-def renew_holds(site):
-    """The store stamps a file by the real clock."""
-    for path in (site.folder / holds.FOLDER).iterdir():
-        os.utime(path, (site.now, site.now))
+def backdate(folder, seconds):
+    """The store stamps a file by the real clock, and not by the site's."""
+    for path in folder.iterdir():
+        os.utime(path, (path.stat().st_mtime - seconds,) * 2)
 
 
 @pytest.mark.parametrize(("xid", "cure"), [(79, "reboot"), (119, "reset-gpu")])
@@ -87,10 +87,8 @@ def test_a_node_that_a_run_holds_is_drained_but_not_cured_however_long_the_run_t
         cluster.fail(card, xid)
     with holds.Hold(site.dataset, "by-hand") as hold:
         hold.cover(["GPU1.example.org", "gpu3"])
-        renew_holds(site)
         assert cluster.repair(2) == ["drain gpu1", "drain gpu2", f"{cure} gpu2"]
-        site.wait(9 * HOUR)
-        renew_holds(site)
+        site.wait(900 * DAY)  # or `repair`'s clock is wrong
         assert not any(step.endswith("gpu1") for step in cluster.repair())
         assert ("gpu1", "wait", f"its {cure} follows a run that is using it") in [each[:3] for each in cluster.told]
     assert cluster.repair() == [f"{cure} gpu1"]
@@ -102,8 +100,8 @@ def test_a_node_that_has_passed_gets_no_jobs_until_a_killed_runs_hold_has_lapsed
     assert cluster.repair(3) == TO_SERVICE[:3]
     cluster.refuses = ()
     holds.Hold(site.dataset, "killed").cover(["gpu1"])
-    renew_holds(site)
-    assert cluster.repair(4) == []
+    assert cluster.repair() == []
+    backdate(site.folder / holds.FOLDER, holds.LASTS_S)
     assert cluster.repair() == ["resume gpu1"]
 
 
@@ -112,7 +110,7 @@ def test_a_run_renews_its_hold(site, monkeypatch):
     with holds.Hold(site.dataset, "long") as hold:
         hold.cover(["gpu1"])
         os.utime(site.folder / holds.FOLDER / "_long.txt", (0, 0))
-        assert eventually(lambda: holds.held_hosts(site.dataset) == {"gpu1"})
+        assert eventually(lambda: holds.held_hosts(site.dataset, HOUR) == {"gpu1"})
     assert not os.listdir(site.folder / holds.FOLDER)
 
 
@@ -131,15 +129,16 @@ def test_a_run_leaves_out_a_host_that_repair_is_at_work_on(site, cluster, tags, 
     cluster.fail(CARD)
     cluster.comes_back = False
     assert cluster.repair(2) == TO_SERVICE[:2]
-    site.wait(waited_s)
+    site.wait(900 * DAY)  # by the wrong clock of the run's host
+    backdate(site.folder / "_repairs", waited_s)
     plan = build_plan(preset="quick", tags=tags, hosts=["gpu[1-3]"], overrides=["expect_hosts=gpu[2-4]"])
     surveyed = [Host(name=name, hostname=name, node_id=name) for name in ("gpu1", "gpu2")]
     with holds.Hold(site.dataset, "night") as hold:
         hold_expected(hold, plan)
-        assert holds.held_hosts(site.dataset) == {"gpu2", "gpu3"}
+        assert holds.held_hosts(site.dataset, 0) == {"gpu2", "gpu3"}
         hosts = hold_surveyed(hold, plan, surveyed, site.dataset)
-        assert holds.held_hosts(site.dataset) == held
-    untested = {host.name for host in hosts for found in host.devices if found.problem.status == "unavailable"}
+        assert holds.held_hosts(site.dataset, 0) == held
+    untested = {host.name for host in hosts for found in host.devices if "--resume night" in found.problem.message}
     assert untested == {"gpu1", "gpu2"} - held
 
 
