@@ -18,6 +18,9 @@ LOST_PEER = re.compile(r"(?i)(closed|reset) by peer|remote process|connection wa
 
 _REFUSES = "busy or unavailable"
 _NO_LIBRARY = re.compile(r"cannot open shared object|not found in the system path|undefined symbol")
+_OLD_DRIVER = re.compile(
+    r"CUDA_ERROR_(INVALID_IMAGE|NO_BINARY|UNSUPPORTED_PTX)|kernel image is invalid|unsupported toolchain"
+)
 _NO_MEMORY = re.compile(r"(?i)out.of.memory|RESOURCE_EXHAUSTED|can't allocate memory|_STATUS_ALLOC_FAILED")
 # Searched in an exception's type and text. XLA's other status codes say that the program is at fault.
 _OF_ANY_DEVICE = (
@@ -58,6 +61,8 @@ def outcome_of(error: BaseException, declared_bytes: int | None = None, family: 
         return Outcome("unavailable", f"a library is missing or broken on this host ({summary}): install it there")
     if "no kernel image is available" in summary:
         return Outcome("unavailable", "the framework on this host has no code for this card: install a build that has")
+    if _OLD_DRIVER.search(summary):
+        return Outcome("unavailable", f"this host's driver cannot load the compiled code ({summary}): update it")
     if _REFUSES in summary:
         return Outcome(
             "unavailable", f"another process has the device to itself, or it is set to refuse work: {summary}"
