@@ -21,6 +21,7 @@ _NO_LIBRARY = re.compile(r"cannot open shared object|not found in the system pat
 _OLD_DRIVER = re.compile(
     r"CUDA_ERROR_(INVALID_IMAGE|NO_BINARY|UNSUPPORTED_PTX)|kernel image is invalid|unsupported toolchain"
 )
+_KERNEL_TOO_LARGE = re.compile(r"CUDA_ERROR_(INVALID_CLUSTER_SIZE|LAUNCH_OUT_OF_RESOURCES)")
 _NO_MEMORY = re.compile(r"(?i)out.of.memory|RESOURCE_EXHAUSTED|can't allocate memory|_STATUS_ALLOC_FAILED")
 # Searched in an exception's type and text. XLA's other status codes say that the program is at fault.
 _OF_ANY_DEVICE = (
@@ -63,6 +64,8 @@ def outcome_of(error: BaseException, declared_bytes: int | None = None, family: 
         return Outcome("unavailable", "the framework on this host has no code for this card: install a build that has")
     if _OLD_DRIVER.search(summary):
         return Outcome("unavailable", f"this host's driver cannot load the compiled code ({summary}): update it")
+    if _KERNEL_TOO_LARGE.search(summary):
+        return Outcome("unavailable", f"a kernel needs more of the card than MIG or MPS gives this process ({summary})")
     if _REFUSES in summary:
         return Outcome(
             "unavailable", f"another process has the device to itself, or it is set to refuse work: {summary}"

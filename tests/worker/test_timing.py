@@ -104,6 +104,7 @@ def test_running_out_of_memory_is_no_pass_where_the_case_should_fit():
         ValueError("libcublas.so.*[0-9] not found in the system path"),
         RuntimeError("CUDA error: no kernel image is available for execution on the device"),
         RuntimeError("cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE"),
+        RuntimeError("cuLaunchKernelEx failed with CUDA_ERROR_INVALID_CLUSTER_SIZE"),
         RuntimeError("Triton Error [CUDA]: device kernel image is invalid"),
         RuntimeError("CUDA error: the provided PTX was compiled with an unsupported toolchain."),
         RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
