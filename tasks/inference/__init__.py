@@ -1,5 +1,6 @@
 """The `inference` family: a language model reads prompts (prefill), and adds one token to each (decode)."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -19,6 +20,7 @@ ESTIMATED_AHEAD_S = 2
 
 PREFILL, DECODE, SMALL = [(4, 2048)], [(1, 1024), (64, 1024)], [(1, 128)]
 _FP8_FROM = (8, 9)
+_POWER_SWING_S = 1.05
 
 
 class Settings(BaseSettings):
@@ -27,7 +29,7 @@ class Settings(BaseSettings):
     also_fp8: bool = False
     prefill: Many[BatchShape] | None = None
     decode: Many[BatchShape] | None = None  # the batch, and the tokens that each sequence has in the cache
-    measure_s: Annotated[Seconds, Field(gt=0)] = 0.6  # after as long to settle
+    measure_s: Annotated[Seconds, Field(gt=0)] = 0.6
 
 
 PRESETS = {"full": Settings(also_fp8=True, measure_s=1.5)}
@@ -48,7 +50,7 @@ def cases(settings: Settings, device: Device) -> Iterator[InferenceCase]:
             yield InferenceCase(
                 name=f"{'decode' if is_decode else 'prefill'}-{model}-{batch}x{tokens}-{dtype}",
                 unit="tokens/s",
-                timing=Sustained(settings.measure_s, settings.measure_s),
+                timing=_timing(settings.measure_s, is_power_bound=not (is_decode or on_cpu)),
                 dtype=dtype,
                 peak_gb_per_s=device.memory_gb_per_s if is_decode else None,
                 memory_bytes=needed_bytes(model, dtype, batch, tokens, is_decode) if model in BUILT_IN else None,
@@ -60,6 +62,14 @@ def cases(settings: Settings, device: Device) -> Iterator[InferenceCase]:
                 batch=batch,
                 tokens=tokens,
             )
+
+
+def _timing(measure_s: float, is_power_bound: bool) -> Sustained:
+    """At its power limit an H100 swings between clocks 12% apart, so a part of a swing would not repeat. The load
+    lasts at least twice `measure_s`, since the card averages its power over a second."""
+    if is_power_bound:
+        return Sustained(settle_s=measure_s / 2, measure_s=math.ceil(1.5 * measure_s / _POWER_SWING_S) * _POWER_SWING_S)
+    return Sustained(settle_s=measure_s, measure_s=measure_s)
 
 
 def _default_model(device: Device) -> str:
