@@ -11,7 +11,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *(f"orchestrator.{name}" for name in ("cli.app", "cli.verdicts", "plan.build", "store.parquet", "store.sql")),
-        *(f"orchestrator.state.{name}" for name in ("compacting", "deciding", "dossier", "tables")),
+        *(f"orchestrator.state.{name}" for name in ("accepting", "compacting", "deciding", "dossier", "tables")),
         *(f"orchestrator.report.{name}" for name in ("checked", "device_page", "page", "prometheus", "run", "status")),
         *("orchestrator.host_check.host_incidents", "orchestrator.compare.stored", "orchestrator.imports.store"),
         __name__,

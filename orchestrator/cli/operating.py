@@ -138,11 +138,11 @@ def accept(
     """Make a run's rates, settings and inventory the new normal."""
     chosen = as_hosts(hosts)
 
-    from orchestrator.state import deciding
+    from orchestrator.state import accepting, deciding
     from orchestrator.state.now import remember
     from orchestrator.store.decisions import as_json
 
-    made = deciding.accept(remember(Dataset(results)), reason, run_id, chosen, accelerators or (), devices or ())
+    made = accepting.accept(remember(Dataset(results)), reason, run_id, chosen, accelerators or (), devices or ())
     advice = " To accept one that was left out, name it with --host or --device." if made.left_out else ""
     line = f"Accepted as {made.id}: {deciding.described(made)}. Wrong results and errors still stand.{advice}"
     print_record(as_json(made), output, line)

@@ -11,7 +11,7 @@ from orchestrator.host_check.unjudged_runs import catch_up
 from orchestrator.incidents import views
 from orchestrator.judge.observations import observe_check
 from orchestrator.plan.overrides import Overrides
-from orchestrator.state import deciding
+from orchestrator.state import accepting, deciding
 from orchestrator.state.now import fleet_status, remember
 from orchestrator.state.review import review_run
 from orchestrator.store import manifest, parquet
@@ -98,7 +98,7 @@ class Site:
 
     def accept(self, **chosen):
         self.wait(60)
-        return deciding.accept(remember(self.dataset), "on purpose", **chosen)
+        return accepting.accept(remember(self.dataset), "on purpose", **chosen)
 
     def new_record(self, run_id, at, preset, hosts):
         plan = {"preset": preset, "families": [], "hosts": hosts, "tags": {}}

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 from orchestrator.plan.overrides import Overrides
-from orchestrator.state import deciding
+from orchestrator.state import accepting, deciding
 from orchestrator.state.now import MAX_AGE_S, fleet_status, remember
 from orchestrator.store.dataset import Dataset
 from tests.judge import fleets
@@ -70,4 +70,4 @@ class Fleet:
         return deciding.resolve(self.memory(), target, "repaired", kind, Overrides())
 
     def accept(self, **options):
-        return deciding.accept(self.memory(), "on purpose", **options)
+        return accepting.accept(self.memory(), "on purpose", **options)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.fabric import audited, ran_at, simulate
 from benchmarks.topology import judged
 from orchestrator.plan.overrides import Overrides
-from orchestrator.state.deciding import accept
+from orchestrator.state.accepting import accept
 from orchestrator.state.now import fleet_status, remember
 from orchestrator.store import parquet
 from orchestrator.store.dataset import Dataset
