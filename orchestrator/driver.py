@@ -4,12 +4,14 @@ What needs Arrow or DuckDB is imported where it is used, so that Ray can start f
 """
 
 import shlex
+import socket
 import threading
 from typing import Any
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Ending, Request
+from orchestrator.host_check.mounted import require_mounted
 from orchestrator.launch.head_start import head_start
 from orchestrator.launch.here import drive_here, log_path
 from orchestrator.launch.target import Target
@@ -37,6 +39,7 @@ def stored_plan(dataset: Dataset, run_id: str | None, given: Plan | None = None)
 
 def run(run_id: str, plan: Plan, dataset: Dataset, target: Target, progress: Progress) -> bool:
     """Does what the run lacks, and says whether there is anything to audit."""
+    require_mounted(dataset, socket.gethostname(), takes_note=False)  # or our rows would pass for the dataset
     dataset.check_writable()
     layers.save(dataset, layers.config_layer(plan.config_file, plan.topology))
     known, _ = layers.load(dataset)

@@ -15,7 +15,7 @@ def state_folder() -> Path:
     return Path(os.environ.get("STATE_DIRECTORY") or (of_user if os.geteuid() else Path("/var/lib")) / "fleetmark")
 
 
-def require_mounted(dataset: Dataset, host: str) -> None:
+def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> None:
     """Takes note of a dataset that has rows, and refuses one that has lost them: its incidents would be forgotten."""
     if not dataset.is_local:
         return
@@ -23,10 +23,11 @@ def require_mounted(dataset: Dataset, host: str) -> None:
     name = hashlib.sha256(os.fsencode(f"{host} {root}")).hexdigest()[:12]  # hosts may share a home folder
     note = state_folder() / f"used-{name}"
     with contextlib.suppress(OSError):  # a host may have nowhere to keep notes, and others name a dataset's troubles
-        if any(root.glob("host=*")):
+        has_rows = any(root.glob("host=*"))
+        if has_rows and takes_note:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
-        elif note.exists() and not _was_deleted(root):
+        if not has_rows and note.exists() and not _was_deleted(root):
             cure = f"mount it, or to start a new one there delete {note}"
             raise UsageError(f"this host has used the dataset at {dataset.location}, which is empty now: {cure}")
 

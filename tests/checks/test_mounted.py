@@ -1,10 +1,11 @@
-"""The commands that write unattended leave an empty mount point alone, as `check` does."""
+"""The commands that store rows leave an empty mount point alone, as `check` does."""
 
 import shutil
 import socket
 
 import pytest
 
+from orchestrator import run_fleet
 from orchestrator.errors import UsageError
 from orchestrator.host_check.mounted import require_mounted
 from orchestrator.operate.repair.turns import turn
@@ -12,7 +13,7 @@ from orchestrator.operate.watch.storing import store
 from orchestrator.store.dataset import Dataset
 
 
-def test_watch_and_repair_write_nothing_where_the_dataset_has_gone(tmp_path):
+def test_watch_repair_and_run_write_nothing_where_the_dataset_has_gone(tmp_path):
     dataset, host = Dataset(tmp_path), socket.gethostname()
     dataset.write("host=a/accelerator=b/rows.parquet", b"")
     require_mounted(dataset, host)
@@ -21,5 +22,7 @@ def test_watch_and_repair_write_nothing_where_the_dataset_has_gone(tmp_path):
         pass
     with pytest.raises(UsageError, match="mount it"):
         next(store(str(tmp_path), host, None))
+    with pytest.raises(UsageError, match="mount it"):
+        run_fleet(preset="quick", address="local", results=tmp_path)
     assert not any(tmp_path.iterdir())
     require_mounted(dataset, "another")  # which shares the home folder, and has its own disk at that path
