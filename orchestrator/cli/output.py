@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from json.encoder import encode_basestring_ascii as _quoted
 from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 from orchestrator.cli.options import Format
@@ -34,7 +33,6 @@ def print_notes(notes: Iterable[str]) -> None:
 
 
 def print_damage(damaged: Mapping[str, str]) -> None:
-
     print_notes(f"Cannot read {path}: {cause}" for path, cause in damaged.items())
 
 
@@ -43,22 +41,18 @@ def exit_by_damage(damaged: Mapping[str, str]) -> NoReturn:
     sys.exit(3 if damaged else 0)
 
 
-def _as_json(value: object, margin: str = "\n") -> str:
-    """As `json.dumps` would indent it, in a third of the time. For a large fleet that is seconds."""
-    if isinstance(value, str):
-        return _quoted(value)
-    inner = f"{margin}  "
+def _as_json(data: object) -> str:
+    return json.dumps(_for_json(data), indent=2, default=str)
+
+
+def _for_json(value: object) -> object:
     if isinstance(value, dict):
-        members = [f"{inner}{_quoted(str(key))}: {_as_json(item, inner)}" for key, item in value.items()]
-        return f"{{{','.join(members)}{margin}}}" if members else "{}"
+        return {str(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [inner + _as_json(item, inner) for item in value]
-        return f"[{','.join(items)}{margin}]" if items else "[]"
+        return [_for_json(item) for item in value]
     if isinstance(value, float | Decimal):
-        return repr(float(value)) if math.isfinite(value) else "null"  # JSON has no NaN
-    if value is None or isinstance(value, int):
-        return json.dumps(value)
-    return _quoted(value.isoformat() if isinstance(value, datetime) else str(value))
+        return float(value) if math.isfinite(value) else None  # JSON has no NaN
+    return value.isoformat() if isinstance(value, datetime) else value
 
 
 def write_csv(file: IO[str], records: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> None:

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from orchestrator.checks.family import Look, Settings
-from orchestrator.fleet.hosts import WHOLE_HOST, Host
+from orchestrator.fleet.hosts import Host
+from orchestrator.model import host_id
 from orchestrator.plan.expect import expected_of
 from orchestrator.plan.families import HEALTH, HEALTH_FAMILY
 from orchestrator.plan.model import Plan
@@ -61,7 +62,7 @@ class Checks:
             self._recorder.store_older_than(0)
 
     def _lacks(self, host: Host, device_id: str | None, family: str, case_name: str) -> bool:
-        return self._recorder.status(device_id or f"{host.name}:{WHOLE_HOST}", family, case_name) in (
+        return self._recorder.status(device_id or host_id(host.name), family, case_name) in (
             None,
             "unavailable",
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.hardware import peaks
 from orchestrator.hardware.found import Found, Problem, Resource, unidentified
 from orchestrator.hardware.topology import NetworkPort
-from orchestrator.model import UNCOUNTED
+from orchestrator.model import UNCOUNTED, host_id
 from orchestrator.plan.host_lists import matches_any
 from orchestrator.topology.labels import INSTANCE, NVLINK_DOMAIN, place_in
 from orchestrator.topology.layers import LEARNED, Layer
@@ -105,7 +105,7 @@ def with_named(host: Host, names: Sequence[str]) -> Host:
 
 
 def unreachable(host: Host, problem: Problem) -> Host:
-    return replace(host, devices=(unidentified(f"{host.name}:{WHOLE_HOST}", "CPU", problem),))
+    return replace(host, devices=(unidentified(host_id(host.name), "CPU", problem),))
 
 
 def with_inventory(host: Host, inventory: Inventory, supplied: Mapping[str, peaks.Peak]) -> Host:

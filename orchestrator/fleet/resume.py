@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator.errors import UsageError
 from orchestrator.fleet.hosts import NAMELESS, WHOLE_HOST, Host
-from orchestrator.model import INVENTORY
+from orchestrator.model import INVENTORY, host_id
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.outcome import Outcome
 from orchestrator.store.recorder import Recorder
@@ -17,7 +17,7 @@ def hosts_of_the_run(hosts: Sequence[Host], manifest: Manifest, recorder: Record
     kept = {host.name: host for host in hosts if host.name in names and host.node_id}
     surveyed = [host for host in hosts if any(found.is_identified for found in host.devices)]
     for name in sorted(names):
-        device_id = f"{name}:{WHOLE_HOST}"
+        device_id = host_id(name)
         if recorder.status(device_id, INVENTORY, WHOLE_HOST) != "unavailable":
             continue
         is_nameless = name.startswith(NAMELESS)

@@ -9,10 +9,11 @@ from orchestrator.errors import UsageError
 from orchestrator.store.dataset import Dataset
 
 
-def state_folder() -> Path:
-    """systemd sets the first variable for a service."""
+def state_path(kind: str, host: str, dataset: str) -> Path:
+    """On the host's own disk, unless hosts share a home folder. systemd sets the first variable for a service."""
     of_user = Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "~/.local/state"))
-    return Path(os.environ.get("STATE_DIRECTORY") or (of_user if os.geteuid() else Path("/var/lib")) / "fleetmark")
+    folder = os.environ.get("STATE_DIRECTORY") or (of_user if os.geteuid() else Path("/var/lib")) / "fleetmark"
+    return Path(folder, f"{kind}-{hashlib.sha256(os.fsencode(f'{host} {dataset}')).hexdigest()[:12]}")
 
 
 def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> None:
@@ -20,8 +21,7 @@ def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> Non
     if not dataset.is_local:
         return
     root = Path(dataset.root or "/")
-    name = hashlib.sha256(os.fsencode(f"{host} {root}")).hexdigest()[:12]  # hosts may share a home folder
-    note = state_folder() / f"used-{name}"
+    note = state_path("used", host, str(root))
     with contextlib.suppress(OSError):  # a host may have nowhere to keep notes, and others name a dataset's troubles
         has_rows = any(root.glob("host=*"))
         if has_rows and takes_note:

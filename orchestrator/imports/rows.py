@@ -11,7 +11,7 @@ from orchestrator.imports import dcgm
 from orchestrator.imports.cards import IDENTITY, KnownCards, card_of
 from orchestrator.imports.files import Source, check_name
 from orchestrator.imports.result import Gpu
-from orchestrator.model import UNKNOWN_MODEL
+from orchestrator.model import UNKNOWN_MODEL, host_id
 
 
 def rows_of(source: Source, accelerator: str | None, known: KnownCards) -> Iterator[dict[str, Any]]:
@@ -34,7 +34,7 @@ def rows_of(source: Source, accelerator: str | None, known: KnownCards) -> Itera
     @functools.cache
     def device(family: str, host: str, gpu: Gpu | None) -> dict[str, Any]:
         if not gpu:
-            return {"device_id": f"{host}:host", "accelerator": models[host]}
+            return {"device_id": host_id(host), "accelerator": models[host]}
         model = _model(accelerator or gpu.name)
         if card := card_of(gpu, model, cards[host], family == dcgm.FAMILY or highest[host] + 1 >= len(cards[host])):
             return {name: card[name] for name in IDENTITY}

@@ -12,7 +12,7 @@ from orchestrator.imports import infiniband, schedulers
 from orchestrator.imports.result import Unreadable, too_much
 from orchestrator.imports.runs import Imported, run_columns, run_id_of
 from orchestrator.imports.text import numbered
-from orchestrator.model import CABLING, UNKNOWN_MODEL
+from orchestrator.model import CABLING, UNKNOWN_MODEL, host_id
 from orchestrator.plan.host_lists import names_of
 from orchestrator.store.dataset import Dataset
 from orchestrator.store.outcome import Outcome
@@ -121,7 +121,7 @@ def _store_scan(dataset: Dataset, file: TopologyFile, found: Scan, last: last_sc
     case = {"family": CABLING, "case_name": "scan" if last.fabric == 1 else f"scan-{last.fabric}", "subject": "host"}
     rows = []
     for host in {*of_hosts, *sound, *last.had_faults & present}:
-        subject = {"host": host, "accelerator": models.get(host, UNKNOWN_MODEL), "device_id": f"{host}:host"}
+        subject = {"host": host, "accelerator": models.get(host, UNKNOWN_MODEL), "device_id": host_id(host)}
         outcomes = [Outcome.of_fault(f.why.fault(f.evidence, f.part, f.degree)) for _, f in of_hosts.get(host, ())]
         rows += [run_columns(run_id, at) | case | subject | each.columns() for each in outcomes or [Outcome("ok")]]
     append(dataset, rows)

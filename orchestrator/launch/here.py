@@ -29,19 +29,13 @@ STOP_LIMIT_S = 30.0
 
 
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
-    cluster = None
-    if address:
-        cluster = Cluster(
-            address, runtime_environment(request.plan), request.begins_with_a_fork() and not request.plan.hosts
-        )
+    forks_everywhere = request.begins_with_a_fork() and not request.plan.hosts
+    cluster = Cluster(address, runtime_environment(request.plan), forks_everywhere) if address else None
+    needed_later = ("orchestrator.state.review", "orchestrator.store.merge") if request.run_id else ()
     with _open_log(request) as log, interrupts.held(), head_start().driver(not address, request.forks()) as process:
         process.move_output_to(log)
         process.give_turn((pickle.dumps(request), cluster))
-        with (
-            importing_meanwhile("orchestrator.state.review", "orchestrator.store.merge")
-            if request.run_id
-            else contextlib.nullcontext()
-        ):
+        with importing_meanwhile(*needed_later):
             return _follow(process, request, address, progress, interrupts)
 
 

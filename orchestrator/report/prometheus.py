@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from orchestrator.incidents.verdicts import Audit, DeviceVerdict, HostVerdict, Status
-from orchestrator.model import VERDICTS
+from orchestrator.model import VERDICTS, host_id
 from orchestrator.units import as_rate, is_latency
 from orchestrator.words import part_name
 
@@ -89,7 +89,7 @@ def _more_is_better(rate: dict[str, Any]) -> dict[str, Any]:
 
 
 def _slot(device: DeviceVerdict) -> dict[str, str]:
-    unnumbered = "host" if device.device_id == f"{device.host}:host" else "other"
+    unnumbered = "host" if device.device_id == host_id(device.host) else "other"
     name = part_name(device.device_kind, device.device_index, unnumbered)
     return {"host": device.host, "accelerator": device.accelerator, "device": name}
 

@@ -146,10 +146,8 @@ class Memory:
         """Says whether it could. A read-only dataset does without, and its next reader does the same work again."""
         if not self._changed:
             return True
-        if any(
-            file.path.startswith("_") and not file.host for file in self.closed_folders
-        ):  # it has judged by too little
-            return False
+        if any(file.path.startswith("_") and not file.host for file in self.closed_folders):
+            return False  # it has judged by too little
         self.prune()
         for host, history in self.fleet().hosts.items():
             self.logs[host].open_causes = {each.cause for each in history.open_incidents}

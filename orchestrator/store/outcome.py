@@ -148,7 +148,7 @@ def _fault_columns(fault: Fault) -> dict[str, Any]:
 def _storable(details: Mapping[str, Any]) -> dict[str, Any]:
     """As plain values, since the driver cannot unpickle a tensor. JSON has no NaN or infinity, so those are null."""
     try:
-        plain = json.loads(json.dumps(dict(details), default=_as_list), parse_constant=lambda _: None)
+        plain = json.loads(json.dumps(dict(details), default=as_plain), parse_constant=lambda _: None)
     except (TypeError, ValueError, RecursionError) as error:
         raise UnfitDetails(f"its details are not JSON ({error})") from None
     for name, kind in FAMILY_COLUMNS.items():
@@ -160,7 +160,8 @@ def _storable(details: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _as_list(array: Any) -> object:
+def as_plain(array: Any) -> object:
+    """For JSON, of a tensor or of NumPy's arrays and numbers."""
     if not hasattr(array, "tolist"):
-        raise TypeError(f"they hold a value of type {type(array).__name__}")
+        raise TypeError(f"a value of type {type(array).__name__} cannot be stored")
     return array.tolist()

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from orchestrator.groups import grouped
 from orchestrator.store.dataset import Dataset, new_data_path
+from orchestrator.store.outcome import as_plain
 from orchestrator.store.schema import FILE_COLUMNS, Row
 
 _ARROW_TYPES = {
@@ -60,15 +61,7 @@ def as_table(rows: Iterable[Row]) -> pa.Table:
 
 def _as_json(row: Row) -> str:
     """JSON has no NaN or infinity, so those become null."""
-    text = json.dumps(row, default=_as_plain)
+    text = json.dumps(row, default=lambda value: value.isoformat() if isinstance(value, datetime) else as_plain(value))
     if "NaN" in text or "Infinity" in text:
         return json.dumps(json.loads(text, parse_constant=lambda _: None))
     return text
-
-
-def _as_plain(value: object) -> object:
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if hasattr(value, "tolist"):  # one of NumPy's numbers
-        return value.tolist()
-    raise TypeError(f"a value of type {type(value).__name__} cannot be stored")

@@ -69,8 +69,9 @@ def current(actions: Sequence[Action]) -> list[Action]:
 def hosts_at_work(dataset: Dataset, now: float) -> set[str]:
     """All their names, in lower case. The work on a node goes on even if its `repair` has been killed. `now` is
     by the store's clock."""
-    names, ages = set(), {file.path: now - (file.modified_ns or 0) / 1e9 for file in dataset.files(FOLDER)}
-    for node, actions in load_repairs(dataset).actions.items():
+    names, files = set(), dataset.files(FOLDER)
+    ages = {file.path: now - (file.modified_ns or 0) / 1e9 for file in files}
+    for node, actions in load_repairs(dataset, files).actions.items():
         if actions and not (last := actions[-1]).outcome and ages.get(path_of(node), 0) < LIMITS_S.get(last.step, 0):
             names |= {name.lower() for name in (node, *last.hosts)}
     return names

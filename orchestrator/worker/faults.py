@@ -17,11 +17,19 @@ from tasks.spec import Device, Failed, Fault, Unavailable, Unsupported, WrongRes
 LOST_PEER = re.compile(r"(?i)(closed|reset) by peer|remote process|connection was likely closed|broken pipe")
 
 _REFUSES = "busy or unavailable"
-_NO_LIBRARY = re.compile(r"cannot open shared object|not found in the system path|undefined symbol")
-_OLD_DRIVER = re.compile(
-    r"CUDA_ERROR_(INVALID_IMAGE|NO_BINARY|UNSUPPORTED_PTX)|kernel image is invalid|unsupported toolchain"
-)
-_KERNEL_TOO_LARGE = re.compile(r"CUDA_ERROR_(INVALID_CLUSTER_SIZE|LAUNCH_OUT_OF_RESOURCES)")
+_NO_LIBRARY = "a library is missing or broken on this host ({}): install it there"
+# What an exception's text may show of the host's set-up, and what the row then says. The first that matches counts.
+_OF_THE_SET_UP = {
+    r"cannot open shared object|not found in the system path|undefined symbol": _NO_LIBRARY,
+    r"no kernel image is available": "the framework on this host has no code for this card: install a build that has",
+    r"CUDA_ERROR_(INVALID_IMAGE|NO_BINARY|UNSUPPORTED_PTX)|kernel image is invalid|unsupported toolchain": (
+        "this host's driver cannot load the compiled code ({}): update it"
+    ),
+    r"CUDA_ERROR_(INVALID_CLUSTER_SIZE|LAUNCH_OUT_OF_RESOURCES)": (
+        "a kernel needs more of the card than MIG or MPS gives this process ({})"
+    ),
+    _REFUSES: "another process has the device to itself, or it is set to refuse work: {}",
+}
 _NO_MEMORY = re.compile(r"(?i)out.of.memory|RESOURCE_EXHAUSTED|can't allocate memory|_STATUS_ALLOC_FAILED")
 # Searched in an exception's type and text. XLA's other status codes say that the program is at fault.
 _OF_ANY_DEVICE = (
@@ -58,18 +66,11 @@ def outcome_of(error: BaseException, declared_bytes: int | None = None, family: 
         return Outcome("skipped" if isinstance(error, Unsupported) else "unavailable", message)
     traceback.print_exception(error)
     summary = _summary(error)
-    if isinstance(error, ImportError) or _NO_LIBRARY.search(summary):
-        return Outcome("unavailable", f"a library is missing or broken on this host ({summary}): install it there")
-    if "no kernel image is available" in summary:
-        return Outcome("unavailable", "the framework on this host has no code for this card: install a build that has")
-    if _OLD_DRIVER.search(summary):
-        return Outcome("unavailable", f"this host's driver cannot load the compiled code ({summary}): update it")
-    if _KERNEL_TOO_LARGE.search(summary):
-        return Outcome("unavailable", f"a kernel needs more of the card than MIG or MPS gives this process ({summary})")
-    if _REFUSES in summary:
-        return Outcome(
-            "unavailable", f"another process has the device to itself, or it is set to refuse work: {summary}"
-        )
+    if isinstance(error, ImportError):
+        return Outcome("unavailable", _NO_LIBRARY.format(summary))
+    for pattern, message in _OF_THE_SET_UP.items():
+        if re.search(pattern, summary):
+            return Outcome("unavailable", message.format(summary))
     if isinstance(error, MemoryError) or _NO_MEMORY.search(summary):
         if declared_bytes is None:
             return Outcome("skipped", f"does not fit the device's memory: {summary}")

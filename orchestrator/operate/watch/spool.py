@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import TypeVar
 
 from orchestrator.checks.counters import Counters
 from orchestrator.errors import UsageError
-from orchestrator.host_check.mounted import state_folder
+from orchestrator.host_check.mounted import state_path
 from orchestrator.host_check.record import Record
 from orchestrator.store import logs
 from orchestrator.store.dataset import Dataset
@@ -29,7 +28,7 @@ _COUNTERS = "counters.json"
 
 
 def folder_for(host: str, dataset: str) -> Path:
-    return state_folder() / f"watch-{hashlib.sha256(f'{host} {dataset}'.encode()).hexdigest()[:12]}"
+    return state_path("watch", host, dataset)
 
 
 def kind_of(name: str) -> str:
