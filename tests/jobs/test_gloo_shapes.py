@@ -152,7 +152,8 @@ def test_a_collective_that_all_known_ranks_are_still_in_lacks_a_higher_one(of_ca
 
 
 def test_a_job_of_unknown_size_is_healthy_only_if_it_has_no_more_ranks(of_calls, tmp_path):
-    of_calls(in_one_subgroup("all_reduce"), ranks=(0, 1), size=0)
+    assert of_calls(in_one_subgroup("all_reduce"), ranks=(0, 1), size=0) == ("unknown", "unknown", [])
+    (tmp_path / "job.log").write_text("step 1\n")
     story = diagnosed(tmp_path)["story"]
     assert story.startswith("The job is healthy, if it has only 2 ranks.") and "Check how many ranks" in story
 

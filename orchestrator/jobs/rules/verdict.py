@@ -219,6 +219,8 @@ class _Weighing:
         dumps = self._evidence.dumps
         if len(dumps) < 2 or self._evidence.ranks() - dumps.keys() or not any(dump.times for dump in dumps.values()):
             return False
+        if self._evidence.lacks_size() and not self._log.files:  # only a log would show that a higher rank was lost
+            return False
         return not any(group.lacks_members for group in self._groups.values())
 
     def _circumstances(self, found: Diagnosis, suspects: list[Suspect]) -> list[str]:
@@ -236,10 +238,10 @@ class _Weighing:
             told.append(f"{gpu.process.host} {gpu.process.device}: {activity.describe_readings(gpu.readings)}.")
         if evidence.dumps and (missing := evidence.ranks() - evidence.dumps.keys() - evidence.unread_ranks):
             told.append(f"{capitalized(ranks_named(missing))} left no dump.")
+        if found.state in ("healthy", "unknown") and not found.suspects and evidence.lacks_size():
+            told.append("The dumps do not give the job's size. If it had more ranks, those are the suspects.")
         if found.state == "healthy" and evidence.dumps:
             told.append(f"In the dumps of {count(len(evidence.dumps), 'rank')}, none is stuck or steadily late.")
-            if evidence.lacks_size():
-                told.append("They do not give the job's size. If it had more ranks, those are the suspects.")
         if self._log.ending:
             told.append(f"Slurm ended it {self._log.ending}.")
         return told
