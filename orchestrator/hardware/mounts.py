@@ -42,23 +42,24 @@ class Mount:
 class Mounts:
     mounted: tuple[Mount, ...] = ()
     absent: tuple[str, ...] = ()  # that fstab asks for
+    optional: tuple[str, ...] = ()  # that it lists too, and lets be absent
 
 
 def read_mounts(root: Path, limit_s: float | None) -> Mounts:
     """Each filesystem is asked within the limit. With None, only the tables are read."""
     mounted = {mount.path: mount for mount in _mounted(root)}  # a later mount hides an earlier one
-    absent = []
+    absent, optional = list[str](), list[str]()
     for _, path, kind, options in _table(root / "etc/fstab"):
         wanted, flags = Mount(path=os.path.normpath(path), type=kind), set(options.split(","))
         if wanted.path in mounted:
             mounted[wanted.path] = replace(mounted[wanted.path], is_meant_writable="ro" not in flags)
-        elif (wanted.is_local or wanted.is_shared) and not flags & _MAY_BE_ABSENT:
-            absent.append(wanted.path)
+        elif wanted.is_local or wanted.is_shared:
+            (optional if flags & _MAY_BE_ABSENT else absent).append(wanted.path)
     if limit_s is not None:
         asked = [m for m in mounted.values() if m.is_local or m.is_shared or m.path in _NEEDED_BY_JOBS]
         with ThreadPoolExecutor(len(asked) or 1) as pool:
             mounted |= {mount.path: mount for mount in pool.map(lambda m: _ask(root, m, limit_s), asked)}
-    return Mounts(tuple(mounted.values()), tuple(absent))
+    return Mounts(tuple(mounted.values()), tuple(absent), tuple(optional))
 
 
 def _mounted(root: Path) -> list[Mount]:

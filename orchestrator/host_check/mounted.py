@@ -1,4 +1,4 @@
-"""Tells a new dataset from the empty mount point of one that this host has used, by a note on the host's own disk."""
+"""Tells a new dataset from the empty mount point of an old one: by fstab, and by a note on the host's own disk."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,10 @@ import os
 from pathlib import Path
 
 from orchestrator.errors import UsageError
+from orchestrator.hardware.mounts import read_mounts
 from orchestrator.store.dataset import Dataset
+
+_THIS_MACHINE = Path("/")
 
 
 def state_path(kind: str, host: str, dataset: str) -> Path:
@@ -30,6 +33,16 @@ def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> Non
         if not has_rows and note.exists() and not _was_deleted(root):
             cure = f"mount it, or to start a new one there delete {note}"
             raise UsageError(f"this host has used the dataset at {dataset.location}, which is empty now: {cure}")
+        if not has_rows and (mount_point := _unmounted_above(root)):
+            raise UsageError(
+                f"{dataset.location} lies on {mount_point}, which fstab lists and is not mounted: mount it"
+            )
+
+
+def _unmounted_above(root: Path) -> str | None:
+    """For a host that has no note, since it is new or has no disk."""
+    mounts = read_mounts(_THIS_MACHINE, None)
+    return next((path for path in (*mounts.absent, *mounts.optional) if root.resolve().is_relative_to(path)), None)
 
 
 def _was_deleted(root: Path) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator import run_fleet
 from orchestrator.errors import UsageError
+from orchestrator.host_check import mounted
 from orchestrator.host_check.mounted import require_mounted
 from orchestrator.operate.repair.turns import turn
 from orchestrator.operate.watch.storing import store
@@ -26,3 +27,18 @@ def test_watch_repair_and_run_write_nothing_where_the_dataset_has_gone(tmp_path)
         run_fleet(preset="quick", address="local", results=tmp_path)
     assert not any(tmp_path.iterdir())
     require_mounted(dataset, "another")  # which shares the home folder, and has its own disk at that path
+
+
+@pytest.mark.parametrize("options", ["defaults", "nofail"])
+def test_a_host_with_no_note_goes_by_fstab(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(mounted, "_THIS_MACHINE", tmp_path)
+    for folder in ("etc", "proc", "shared"):
+        (tmp_path / folder).mkdir()
+    line = f"server:/ {tmp_path}/shared nfs {options}\n"
+    (tmp_path / "etc/fstab").write_text(line)
+    (tmp_path / "proc/mounts").write_text("/dev/sda / ext4 rw\n")
+    with pytest.raises(UsageError, match="is not mounted"):
+        require_mounted(Dataset(tmp_path / "shared/results"), "diskless")
+    require_mounted(Dataset(tmp_path / "shared-not"), "diskless")
+    (tmp_path / "proc/mounts").write_text(line)
+    require_mounted(Dataset(tmp_path / "shared/results"), "diskless")
