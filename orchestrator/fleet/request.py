@@ -25,6 +25,7 @@ class Request(BaseModel):
     run_id: str | None = None
     results: str = ""
     topology: list[Layer] = []  # that the dataset knows, which a cluster's head may be unable to read
+    under_repair: set[str] = set()  # the same for the hosts that `repair` is at work on
 
     def forks(self) -> bool:
         """Whether a fork server would be of use."""

@@ -46,7 +46,8 @@ def measure_fleet(
     recorder, mailbox = Recorder(dataset, run_id, plan.tags, progress.row), open_mailbox()
     hold_expected(hold, plan)
     surveyed = survey(plan, request.expected, progress.note, request.begins_with_a_fork())
-    manifest, hosts = open_run(request, dataset, hold_surveyed(hold, plan, surveyed, dataset), recorder)
+    surveyed = hold_surveyed(hold, plan, surveyed, dataset, request.under_repair)
+    manifest, hosts = open_run(request, dataset, surveyed, recorder)
     earlier = stored_links(dataset, run_id) if any(recorder.cases_with_rows()) else []
 
     with reserve(hosts, plan.limits, progress.note) as (hosts, options):

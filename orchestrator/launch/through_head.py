@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import UsageError
+from orchestrator.fleet.holding import hold_all
 from orchestrator.fleet.interrupts import Interrupts
 from orchestrator.fleet.request import Ending, Request
 from orchestrator.launch.cluster_file import ClusterFile
@@ -77,7 +78,10 @@ def drive_on_head(request: Request, cluster: ClusterFile, progress: Progress, in
                     return _follow(jobs, jobs.submit(request), None, progress, interrupts)
                 dataset = Dataset(request.results)
                 mirror = _Mirror(tunnel, dataset, request.run_id, staging) if dataset.is_local else None
-                there = request.model_copy(update={"results": f"{tunnel.home}/{HEAD_RESULTS}"}) if mirror else request
+                there = request
+                if mirror:
+                    results, under_repair = f"{tunnel.home}/{HEAD_RESULTS}", hold_all(dataset, request.run_id)
+                    there = request.model_copy(update={"results": results, "under_repair": under_repair})
                 ending = _run(there, dataset, jobs, mirror, progress, interrupts)
                 dataset.delete(holds.path_of(request.run_id))  # the mirror's copy
                 return ending

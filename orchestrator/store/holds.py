@@ -9,6 +9,7 @@ from orchestrator.errors import UsageError
 from orchestrator.store.dataset import Dataset, Vanished
 
 FOLDER = "_holds"
+EVERY_HOST = "*"  # for a run whose hosts are not known yet
 RENEW_S, LASTS_S = 60, 300  # so the hold of a run that was killed lapses by itself
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.causes import CAUSES
 from orchestrator.errors import UsageError
-from orchestrator.fleet.holding import hold_expected, hold_surveyed
+from orchestrator.fleet.holding import hold_all, hold_expected, hold_surveyed
 from orchestrator.fleet.hosts import Host
 from orchestrator.model import Incident, Moment, Part
 from orchestrator.operate.repair.load_test import LoadTest
@@ -20,6 +20,7 @@ from orchestrator.plan.build import build_plan
 from orchestrator.report.prometheus import metrics
 from orchestrator.report.status import remarks
 from orchestrator.store import holds
+from orchestrator.store.dataset import Dataset
 from orchestrator.store.repairs import load_repairs, path_of
 from tests.incidents.site import DAY, HOUR, RAILS, Site
 from tests.operate.cluster import Cluster, Killed
@@ -140,6 +141,19 @@ def test_a_run_leaves_out_a_host_that_repair_is_at_work_on(site, cluster, tags, 
         assert holds.held_hosts(site.dataset, 0) == held
     untested = {host.name for host in hosts for found in host.devices if "--resume night" in found.problem.message}
     assert untested == {"gpu1", "gpu2"} - held
+
+
+def test_a_run_whose_driver_has_another_dataset_keeps_off_repairs_too(site, cluster, tmp_path):
+    cluster.fail(CARD)
+    cluster.comes_back = False
+    assert cluster.repair(2) == TO_SERVICE[:2]
+    told_of = hold_all(site.dataset, "far")
+    cluster.fail("GPU-gpu2-0")
+    assert cluster.repair(2) == ["drain gpu2"]
+    surveyed = [Host(name=name, hostname=name, node_id=name) for name in ("gpu1", "gpu3")]
+    with holds.Hold(heads := Dataset(tmp_path / "head"), "far") as hold:
+        hosts = hold_surveyed(hold, build_plan(preset="quick"), surveyed, heads, told_of)
+    assert [host.name for host in hosts if host.node_id] == ["gpu3"]
 
 
 @pytest.mark.parametrize(("state", "step"), [({}, "wait"), ({"is_theirs": True}, "leave")])

@@ -22,7 +22,7 @@ from orchestrator.operate.scheduler import Node, Scheduler, nodes_by_host
 from orchestrator.plan.overrides import Overrides
 from orchestrator.state.now import MAX_AGE_S, fleet_now, remember, status_of
 from orchestrator.store.dataset import Dataset, without_secrets
-from orchestrator.store.holds import held_hosts, store_time
+from orchestrator.store.holds import EVERY_HOST, held_hosts, store_time
 from orchestrator.store.repairs import LIMITS_S, Action, load_repairs, path_of, save_actions
 
 _WAIT_S = 120  # for another `repair`
@@ -142,7 +142,7 @@ class Repairer:
 
     def _held(self, nodes: Sequence[Node]) -> set[str]:
         hosts = held_hosts(self._dataset, store_time(self._dataset, turns.FOLDER))
-        return {node.name for node in nodes_by_host(hosts, nodes).values()}
+        return {node.name for node in (nodes if EVERY_HOST in hosts else nodes_by_host(hosts, nodes).values())}
 
     def _verdicts(self) -> tuple[Status, Fleet] | None:
         """None of a dataset that is still empty. A hook may have drained a node all the same."""
