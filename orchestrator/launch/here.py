@@ -26,12 +26,13 @@ from orchestrator.worker.processes import Process
 ATTACH_LIMIT_S = 24.0
 EMBEDDED_LIMIT_S = 180.0
 STOP_LIMIT_S = 30.0
+_FOR_THE_AUDIT = ("orchestrator.state.review", "orchestrator.store.merge", "pyarrow.compute")
 
 
 def drive_here(request: Request, address: str | None, progress: Progress, interrupts: Interrupts) -> Ending:
     forks_everywhere = request.begins_with_a_fork() and not request.plan.hosts
     cluster = Cluster(address, runtime_environment(request.plan), forks_everywhere) if address else None
-    needed_later = ("orchestrator.state.review", "orchestrator.store.merge") if request.run_id else ()
+    needed_later = _FOR_THE_AUDIT if request.run_id else ()
     with _open_log(request) as log, interrupts.held(), head_start().driver(not address, request.forks()) as process:
         process.move_output_to(log)
         process.give_turn((pickle.dumps(request), cluster))

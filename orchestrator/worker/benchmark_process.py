@@ -55,8 +55,12 @@ def _warm_up(upcoming: Upcoming, send: Callable[[object], None]) -> bool:
     upcoming.family.family.warm_up(cases, device)
     if frameworks.has_cuda_context():  # by some library's import; we would be an intruder on the device
         return False
+    # What the imports and the compilers leave stays. Searching it would add up to half a second to a case's start.
+    gc.freeze()
     if upcoming.rehearses:
         rehearsal.rehearse(upcoming, [case for case in cases if case.layout in ALONE], send)
+        gc.collect()
+        gc.freeze()
     return True
 
 

@@ -71,13 +71,10 @@ def warm_up(cases: list[AttentionCase], device: Device) -> None:
 
 
 def rehearse(cases: list[AttentionCase], device: Device, away: Away) -> None:
-    """cuDNN takes a second to build each shape's kernel."""
-    from tasks.shared import graphs
+    from tasks.attention.workload import rehearse
 
     with away():
-        for case in cases:
-            with graphs.not_running():
-                prepare(case, device).step()
+        rehearse(cases, device)
 
 
 def prepare(case: AttentionCase, device: Device) -> Workload:

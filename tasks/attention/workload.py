@@ -2,13 +2,15 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tasks.attention.case import AttentionCase
+from tasks.shared import graphs
 from tasks.shared.attention import fastest_first
 from tasks.spec import Device, Workload, WrongResult
 
@@ -18,7 +20,32 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 2**-7, "bf16": 2**-4}
 _CHECKED_SCORES = 2**24  # at once
 
 
+class _Deviation(NamedTuple):
+    """Of one result from the plain formula. The tensors are scalars on the device."""
+
+    name: str
+    sequence: int
+    head: int
+    worst: torch.Tensor
+    token: torch.Tensor
+    is_finite: torch.Tensor  # in all heads
+
+
 def workload(case: AttentionCase, device: Device) -> Workload:
+    return _with_deviations(case, device)[0]
+
+
+def rehearse(cases: list[AttentionCase], device: Device) -> None:
+    """Runs nothing. cuDNN takes a second to build each shape's kernel, and loading those of the check takes half."""
+    torch.cuda.current_blas_handle()
+    for case in cases:
+        with graphs.not_running():
+            prepared, deviations = _with_deviations(case, device)
+            prepared.step()
+            deviations()
+
+
+def _with_deviations(case: AttentionCase, device: Device) -> tuple[Workload, Callable[[], list[_Deviation]]]:
     torch.backends.cuda.matmul.allow_tf32 = False
     is_backward, dtype = case.step == "backward", TORCH_DTYPES[case.dtype or ""]
 
@@ -43,23 +70,33 @@ def workload(case: AttentionCase, device: Device) -> Workload:
         nonlocal results
         results = [forward()] if output is None else torch.autograd.grad(output, inputs, upstream, retain_graph=True)
 
-    def check() -> None:
-        _check_one_head(case, inputs, upstream, results)
+    def deviations() -> list[_Deviation]:
+        return list(_of_one_head(case, inputs, upstream, results))
 
-    return Workload(
+    prepared = Workload(
         step=step,
-        check=check,
+        check=lambda: _require_small(deviations(), TOLERANCES[case.dtype or ""]),
         flops=case.flops,
         bytes=inputs[1].nbytes + inputs[2].nbytes if case.step == "decode" else None,
         details=lambda: {"kernel": backend.name.lower().removesuffix("_attention")},
     )
+    return prepared, deviations
+
+
+def _require_small(deviations: list[_Deviation], tolerance: float) -> None:
+    for name, sequence, head, worst, token, is_finite in deviations:
+        if not worst.item() <= tolerance:
+            place = f"token {int(token)} of head {head} in sequence {sequence}"
+            raise WrongResult(f"the {name} is wrong by {worst.item():.1%} at {place}")
+        if not is_finite:
+            raise WrongResult(f"the {name} has values that are not finite")
 
 
 @torch.no_grad()
-def _check_one_head(
+def _of_one_head(
     case: AttentionCase, inputs: Sequence[torch.Tensor], upstream: torch.Tensor | None, results: Sequence[torch.Tensor]
-) -> None:
-    """Another at each check. Of the others, only that they are finite."""
+) -> Iterator[_Deviation]:
+    """Another head at each call."""
     sequence, head = random.randrange(case.batch), random.randrange(case.heads)
     queries, keys, values = (each[sequence, head * each.shape[1] // case.heads].float() for each in inputs)
     expected = _plain(
@@ -69,11 +106,7 @@ def _check_one_head(
     for name, result, right in zip(names, results, expected, strict=True):
         norms = right.norm(dim=1)
         errors = (result[sequence, head] - right).norm(dim=1) / (norms + norms.median())
-        if not (worst := errors.max().item()) <= TOLERANCES[case.dtype or ""]:
-            place = f"token {int(errors.argmax())} of head {head} in sequence {sequence}"
-            raise WrongResult(f"the {name} is wrong by {worst:.1%} at {place}")
-        if not result.isfinite().all():
-            raise WrongResult(f"the {name} has values that are not finite")
+        yield _Deviation(name, sequence, head, errors.max(), errors.argmax(), result.isfinite().all())
 
 
 def _plain(

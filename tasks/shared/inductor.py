@@ -57,7 +57,8 @@ def rehearse(works: Iterable[Work], first_step: Callable[[Work], object], away: 
         for work in itertools.islice(works, MAX_REHEARSED):
             _rehearsed.add(work)
             first_step(work)
-            gc.collect()
+            with away():
+                gc.collect()
     handler.remove_start_callback(start)
     handler.remove_end_callback(end)
 

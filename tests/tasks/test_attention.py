@@ -49,6 +49,8 @@ def test_one_key_that_the_kernel_misreads_is_a_wrong_result(monkeypatch, number,
 
 
 @pytest.mark.gpu
-def test_the_default_cases_pass_on_the_gpu():
-    rows = measure_here(planned_family("attention"), local_device("cuda"))
+def test_the_default_cases_pass_on_the_gpu_after_their_rehearsal():
+    planned, device = planned_family("attention"), local_device("cuda")
+    attention.rehearse(planned.cases(device), device)
+    rows = measure_here(planned, device)
     assert [row["status"] for row in rows.values()] == ["ok"] * 5
