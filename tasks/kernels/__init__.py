@@ -1,6 +1,7 @@
 """The `kernels` family: our own matrix products beside the vendor library's, for a second opinion on the silicon."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Annotated
 
@@ -73,9 +74,12 @@ def cases(settings: Settings, device: Device) -> Iterator[Case]:
 def warm_up(cases: list[KernelCase], device: Device) -> None:
     from tasks.kernels.workload import gemm
 
-    for case in cases:
+    def compile_one(case: KernelCase) -> None:
         if case.implementation in VARIANTS and case.shape:
             gemm.compile_ahead(case.implementation, case.shape, case.types, device.capability, device.cores or 0)
+
+    with ThreadPoolExecutor(2) as pool:  # on one core it can take longer than the families before this one
+        list(pool.map(compile_one, cases))
 
 
 def rehearse(cases: list[KernelCase], device: Device, away: Away) -> None:
