@@ -42,7 +42,10 @@ def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> Non
 def _unmounted_above(root: Path) -> str | None:
     """For a host that has no note, since it is new or has no disk."""
     mounts = read_mounts(_THIS_MACHINE, None)
-    return next((path for path in (*mounts.absent, *mounts.optional) if root.resolve().is_relative_to(path)), None)
+    unmounted = (*mounts.absent, *mounts.optional)
+    above = filter(root.resolve().is_relative_to, (*unmounted, *(mount.path for mount in mounts.mounted)))
+    nearest = max(above, key=len, default=None)
+    return nearest if nearest in unmounted else None
 
 
 def _was_deleted(root: Path) -> bool:

@@ -40,5 +40,7 @@ def test_a_host_with_no_note_goes_by_fstab(tmp_path, monkeypatch, options):
     with pytest.raises(UsageError, match="is not mounted"):
         require_mounted(Dataset(tmp_path / "shared/results"), "diskless")
     require_mounted(Dataset(tmp_path / "shared-not"), "diskless")
+    (tmp_path / "proc/mounts").write_text(f"/dev/sdb {tmp_path}/shared/disk ext4 rw\n")
+    require_mounted(Dataset(tmp_path / "shared/disk/results"), "diskless")  # which lies on a mount of its own
     (tmp_path / "proc/mounts").write_text(line)
     require_mounted(Dataset(tmp_path / "shared/results"), "diskless")
