@@ -64,12 +64,16 @@ def print_comparison(console: Console, comparison: Comparison, run_ids: Mapping[
 
 
 def _print_cost(console: Console, cases: Sequence[Mapping[str, Any]], cost: str, heading: str) -> None:
-    """Of each family its fastest case, a sustained one if it has any: a price scales all of a model's rates alike."""
+    """Of each family its fastest case, a sustained one if it has any. Each case of tokens is shown, since a model may
+    gain in prefill and lose in decoding."""
     known = [case for case in cases if case[f"{cost}_a"] and case[f"{cost}_b"]]
     known.sort(key=lambda case: (bool(case["per_watt_a"]), units.as_rate(case["a"], case["unit"])))
-    best = {(_models(case), case["family"], case["unit"]): case for case in known}
+    best = {}
+    for case in known:
+        variant = case["case_name"] if case["unit"] == "tokens/s" else ""
+        best[_models(case), case["family"], case["unit"], variant] = case
     lines = []
-    for (models, family, unit), case in sorted(best.items()):
+    for (models, family, unit, _), case in sorted(best.items()):
         a, b = case[f"{cost}_a"], case[f"{cost}_b"]
         unit = "steps/s" if units.is_latency(unit) else unit
         unit = f"{unit} per W" if cost == "per_watt" else f"{unit.removesuffix('/s')} per $"

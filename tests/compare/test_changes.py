@@ -75,3 +75,11 @@ def test_a_family_with_no_sustained_case_has_its_work_per_dollar_too():
     prices, out = [("H100-SXM", 2)], io.StringIO()
     print_comparison(new_console(out), compared(rows, rows, prices), {})
     assert re.search(r"memory copy +GB per \$ +5,400,000", out.getvalue())
+
+
+def test_decoding_has_its_tokens_per_watt_and_per_dollar_beside_prefill():
+    case = {"family": "inference", "unit": "tokens/s", "timing": "sustained", "power_w": 500}
+    rows = fleet([40_000] * 4, case_name="prefill", **case) + fleet([200] * 4, case_name="decode", **case)
+    print_comparison(new_console(out := io.StringIO()), compared(rows, rows, [("H100-SXM", 2)]), {})
+    for line in (r"prefill +tokens/s per W +80 ", r"decode +tokens/s per W +0\.4", r"decode +tokens per \$ +360,000"):
+        assert re.search(line, out.getvalue())
