@@ -236,6 +236,7 @@ class Case:
     rail: RailKind | None = None  # the ports of a `rail` case: those of this kind,
     ports: tuple[str, ...] = ()  # and if there are globs here, with such a name
     timeout_s: float | None = None  # where it needs a limit of its own
+    slowest_s: float = 0  # how long its work may take on a slow device that has not hung; it extends the limit
     judging: Judging = Judging()
 
     def require_valid(self) -> None:

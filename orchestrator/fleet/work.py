@@ -203,6 +203,6 @@ def _outline(case: Case, limits: Limits) -> Case:
         framework=case.framework,
         layout=case.layout,
         keeps_ranks=case.keeps_ranks,
-        timeout_s=(case.timeout_s or limits.case_timeout_s) + planned_s,
+        timeout_s=(case.timeout_s or limits.case_timeout_s) + planned_s + case.slowest_s,
         judging=Judging(bound_by=case.judging.bound_by, series=case.judging.series),
     )

@@ -7,10 +7,10 @@ from typing import Annotated
 from pydantic import Field
 
 from tasks.inference.case import InferenceCase
-from tasks.inference.shapes import BUILT_IN, needed_bytes
+from tasks.inference.shapes import BUILT_IN, CHECKED, needed_bytes, sizes_of
 from tasks.settings import BaseSettings, Many, Seconds, dtype_in
 from tasks.shared.model_settings import BatchShape, ModelName
-from tasks.shared.training import usable_bytes
+from tasks.shared.training import slowest_step_s, usable_bytes
 from tasks.spec import Away, Device, Judging, Sustained, Workload
 
 VERSION = 1
@@ -21,6 +21,7 @@ ESTIMATED_AHEAD_S = 2
 PREFILL, DECODE, SMALL = [(4, 2048)], [(1, 1024), (64, 1024)], [(1, 128)]
 _FP8_FROM = (8, 9)
 _POWER_SWING_S = 1.05
+_FEWEST_STEPS = 8  # of a case, with its reference and its settling
 
 
 class Settings(BaseSettings):
@@ -47,13 +48,19 @@ def cases(settings: Settings, device: Device) -> Iterator[InferenceCase]:
     for dtype in dict.fromkeys([*dtypes, "fp8"] if settings.also_fp8 else dtypes):
         is_ours = device.kind == "cuda" and device.capability >= (8, 0) and model in BUILT_IN and dtype != "fp32"
         for is_decode, (batch, tokens) in dict.fromkeys(work):
+            prompts = min(batch, CHECKED) if is_decode else batch
+            # Only the node knows a named model's size, so the largest of ours stands in.
+            flops = sizes_of(model if model in BUILT_IN else "llama-8b").prefill_flops(prompts, tokens)
             yield InferenceCase(
                 name=f"{'decode' if is_decode else 'prefill'}-{model}-{batch}x{tokens}-{dtype}",
                 unit="tokens/s",
                 timing=_timing(settings.measure_s, is_power_bound=not (is_decode or on_cpu)),
+                slowest_s=_FEWEST_STEPS * slowest_step_s(flops, dtype, device),
                 dtype=dtype,
                 peak_gb_per_s=device.memory_gb_per_s if is_decode else None,
-                memory_bytes=needed_bytes(model, dtype, batch, tokens, is_decode) if model in BUILT_IN else None,
+                memory_bytes=needed_bytes(model, dtype, batch, tokens, is_decode, on_cpu)
+                if model in BUILT_IN
+                else None,
                 skip=_why_not(dtype, device),
                 # Only the node knows whether another model's step can be recorded. If not, the host sets the pace.
                 judging=Judging(spread=0.006 if is_ours else None, chart="mfu"),

@@ -45,7 +45,7 @@ def sizes_of(name: str) -> Sizes:
     )
 
 
-def needed_bytes(name: str, dtype: str, batch: int, tokens: int, is_decode: bool) -> int:
+def needed_bytes(name: str, dtype: str, batch: int, tokens: int, is_decode: bool, on_cpu: bool = False) -> int:
     """The weights, which in fp8 are there in bf16 too for the check; the cache; and the widest activations, twice."""
     config, sizes, wide_bytes = BUILT_IN[name], sizes_of(name), max(VALUE_BYTES[dtype], 2)
     weights = (sizes.layer_weights + 2 * sizes.head_weights) * wide_bytes + (
@@ -54,4 +54,6 @@ def needed_bytes(name: str, dtype: str, batch: int, tokens: int, is_decode: bool
     cached = 2 * sizes.attention_width * config["num_key_value_heads"] // config["num_attention_heads"]
     prompted = (min(batch, CHECKED) if is_decode else batch) * tokens
     activations = 2 * prompted * (3 * config["intermediate_size"] + 4 * config["hidden_size"]) * wide_bytes
+    if on_cpu:  # the check's attention holds a layer's scores in fp32, nearly three times over
+        activations += 3 * 4 * min(batch, CHECKED) * config["num_attention_heads"] * tokens**2
     return int(FRAMEWORK_BYTES + weights + batch * (tokens + 1) * cached * VALUE_BYTES[dtype] + activations)

@@ -167,10 +167,12 @@ def _case(
     # Only the node knows a named model's size, so GPT-2's stands in.
     flops = step_flops(GPT2, *shape or (training.BATCH_TOKENS // FILL_SEQUENCE, FILL_SEQUENCE))
     is_light = mode != "tuned" and _is_light(settings, shape)
+    slowest_s = training.slowest_step_s(flops, dtype, device)
     return TrainingCase(
         name="-".join(words),
         unit="tokens/s",
-        timing=settings.timing(training.slowest_step_s(flops, dtype, device), is_light),
+        timing=settings.timing(slowest_s, is_light),
+        slowest_s=UNTIMED_STEPS * slowest_s,
         implementation=mode,
         dtype=dtype,
         memory_bytes=needed_bytes(GPT2, mode, *shape) if shape and not settings.model else None,

@@ -10,7 +10,7 @@ from orchestrator.fleet.work import Ledger, assign, retests
 from orchestrator.hardware.found import Found
 from orchestrator.plan.build import build_plan
 from orchestrator.store.recorder import Recorder
-from tests.support import H100, SCRIPTED
+from tests.support import H100, SCRIPTED, local_device
 
 
 def test_many_counted_steps_are_not_taken_for_a_hang():
@@ -19,6 +19,18 @@ def test_many_counted_steps_are_not_taken_for_a_hang():
     (assignment,) = assign(plan, [host])
     (case,) = Ledger(assignment, None).job(plan.limits, (), {}).cases[H100.device_id]
     assert case.timeout_s > 100_000 * 0.067  # an H100's step
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "step_tflop"),
+    [("inference", ["model=llama-1b", "prefill=4x2048"], 16), ("train-torch", ["shapes=8x1024"], 7)],
+)
+def test_a_gpus_shape_on_a_small_cpu_is_not_taken_for_a_hang(family, settings, step_tflop):
+    plan = build_plan(families=[family], overrides=[f"{family}.{each}" for each in settings])
+    device = local_device(memory_bytes=2**36)
+    (assignment,) = assign(plan, [Host(name="a", devices=(Found(device=device, resource="CPU"),))])
+    case = Ledger(assignment, None).job(plan.limits, (), {}).cases[device.device_id][0]
+    assert case.timeout_s > 7 * step_tflop / 0.1  # two cores reach about 0.1 TFLOP/s
 
 
 def host_of(name, count):

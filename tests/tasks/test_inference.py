@@ -24,6 +24,11 @@ def test_a_card_gets_the_largest_model_that_fits_it():
     assert {(case.model, case.skip) for case in small} == {("llama-1b", None)}
 
 
+def test_a_long_prompt_on_a_cpu_counts_the_scores_that_its_check_holds():
+    (case,) = planned_family("inference", "prefill=1x16384", "decode=[]").cases(local_device())
+    assert case.memory_bytes > 20 * GIB  # a quarter as many tokens were measured to take 1.3 GiB
+
+
 def test_the_largest_model_has_the_published_size_of_llama_3_1_8b():
     read, sizes = read_sizes(transformers.LlamaConfig(**BUILT_IN["llama-8b"])), sizes_of("llama-8b")
     assert read.parameters == 8_030_261_248
