@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ def cases(settings: Settings, device: Device) -> Iterator[StorageCase]:
                     framework=None,
                     layout=layout,
                     timing=Sustained(settle_s=0, measure_s=0, steps=1),
-                    timeout_s=settings.timeout_s,
+                    slowest_s=settings.timeout_s,
                     judging=Judging(spread=0.25, bound_by="host"),  # a shared file system is seldom fair
                 )
 
@@ -92,11 +93,19 @@ class Shard:
     def __init__(self, folder: str, blocks: int) -> None:
         import numpy as np
 
-        self._folder, self._blocks = folder, blocks
+        self._folder, self._blocks, self.deadline = folder, blocks, math.inf
         self._file: IO[bytes] | None = None
         self._written, self._read = (np.frombuffer(mmap.mmap(-1, BLOCK_BYTES), np.uint64) for _ in range(2))
         self._written[:] = np.random.default_rng().bit_generator.random_raw(len(self._written))
         self._stamps = self._written[::_PAGE_WORDS].copy()
+
+    def _numbers(self) -> Iterator[int]:
+        """Storage that many hosts share may be slow and yet well, so only I/O that stands still ends as a hang."""
+        for number in range(self._blocks):
+            if time.monotonic() > self.deadline:
+                cure = "raise that, or lower storage.size_mib"
+                raise Unavailable(f"{self._folder} answers, but too slowly to finish within storage.timeout_s: {cure}")
+            yield number
 
     def _block(self, number: int) -> memoryview:
         self._written[::_PAGE_WORDS] = self._stamps + number
@@ -109,7 +118,7 @@ class Shard:
             fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
         except OSError:
             raise Unavailable(f"{self._folder} allows no direct I/O, so its rate would be the page cache's") from None
-        for number in range(self._blocks):
+        for number in self._numbers():
             rest = self._block(number)
             while rest:
                 rest = rest[os.write(self._file.fileno(), rest) :]
@@ -117,7 +126,7 @@ class Shard:
 
     def read(self, verifies: bool = False) -> None:
         assert self._file
-        for number in range(self._blocks):
+        for number in self._numbers():
             at, target, got = number * BLOCK_BYTES, self._read.data.cast("B"), 0
             while got < BLOCK_BYTES:
                 if not (more := os.preadv(self._file.fileno(), [target[got:]], at + got)):
@@ -142,6 +151,10 @@ class Checkpoint:
     def __init__(self, case: StorageCase) -> None:
         self.case, self.is_whole = case, False
         self._shards = [Shard(case.path, case.blocks) for _ in range(case.shards)]
+
+    def allow(self, seconds: float) -> None:
+        for shard in self._shards:
+            shard.deadline = time.monotonic() + seconds
 
     def write(self) -> None:
         self._on_each(Shard.write)
@@ -181,6 +194,7 @@ def prepare(case: StorageCase, device: Device) -> Workload:
             kept.delete()
         _require_room(case, size)
         checkpoint = Checkpoint(case)
+    checkpoint.allow(case.slowest_s)
     if case.direction == "read" and not checkpoint.is_whole:
         checkpoint.write()
     is_timed = False

@@ -1,5 +1,6 @@
 import errno
 import os
+import time
 
 import psutil
 import pytest
@@ -114,6 +115,15 @@ def test_an_error_of_the_set_up_fails_no_host(tmp_path, monkeypatch, number):
 
     monkeypatch.setattr(os, "fsync", fsync)
     assert {row["status"] for row in measured(tmp_path, "size_mib=1", "shards=1").values()} == {"unavailable"}
+
+
+def test_storage_that_is_slow_and_still_answers_is_untested_and_no_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: time.sleep(0.2))
+    rows = measured(tmp_path, "timeout_s=0.1").values()
+    assert [(row["status"], "within storage.timeout_s" in row["message"]) for row in rows] == [
+        ("unavailable", True)
+    ] * 2
+    assert not open_in(tmp_path)
 
 
 def test_a_path_that_is_absent_or_too_small_is_untested_and_not_written_to(tmp_path):
