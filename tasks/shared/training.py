@@ -17,6 +17,7 @@ MIN_TOKENS = 16  # of a batch: the loss of fewer says too little
 FALLS_IN_A_ROW = 3
 MAX_REPEATS = 60  # outlasts the steps that a loss scaler skips, and an optimizer's momentum from other batches
 MIN_FALL = 0.0002  # in nats; far more than sums in another order differ by
+UNTIMED_STEPS = 25  # of the checks, and of a rank alone
 SLOWEST_CPU_TFLOPS = 0.005  # two cores that other work shares
 SLOWEST_SHARE = 0.05  # of an accelerator's peak
 SLOWEST_HOST_S = 0.1  # to issue a step

@@ -102,13 +102,14 @@ class GptCase(Case):
 
 def cases(settings: Settings, device: Device) -> Iterator[GptCase]:
     described = describe(settings, device)
-    baseline = None
+    baseline, slowest_s = None, training.slowest_step_s(described.flops_per_device, described.dtype, device)
     for devices in dict.fromkeys(device.node_devices if on else 1 for on in positions(settings.data_parallel)):
         name = "-".join([*_words(described), *([f"dp{devices}"] if devices > 1 else []), *settings.timing_words()])
         yield GptCase(
             name=name,
             unit="tokens/s",
-            timing=settings.timing(training.slowest_step_s(described.flops_per_device, described.dtype, device)),
+            timing=settings.timing(slowest_s),
+            slowest_s=training.UNTIMED_STEPS * slowest_s,
             framework="jax",
             implementation=f"{described.attention}-attention",
             dtype=described.dtype,

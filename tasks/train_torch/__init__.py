@@ -12,7 +12,7 @@ from tasks.settings import Many, one_of
 from tasks.shared import training
 from tasks.shared.model_settings import BatchShape, ModelName
 from tasks.shared.ranks import SLOWEST_BYTES_PER_S, why_no_ranks
-from tasks.shared.training import MIN_TOKENS
+from tasks.shared.training import MIN_TOKENS, UNTIMED_STEPS
 from tasks.spec import Away, Device, Judging, Sustained, Workload
 from tasks.train_torch.case import FILL_SEQUENCE, ParallelCase, TrainingCase
 from tasks.train_torch.sizes import GPT2, needed_bytes, step_flops
@@ -31,7 +31,6 @@ _EAGER = Judging(spread=0.15, bound_by="host", chart="mfu")
 # Others share the network. Each rank's own time tells a slow device from a slow fabric.
 _PARALLEL = Judging(spread=0.05, bound_by="fabric")
 PARALLEL_STEPS = 10  # they are counted, which keeps the ranks together
-UNTIMED_STEPS = 25  # of a rank alone, and of the checks
 
 
 class Settings(training.TimingSettings):

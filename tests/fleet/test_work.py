@@ -23,7 +23,11 @@ def test_many_counted_steps_are_not_taken_for_a_hang():
 
 @pytest.mark.parametrize(
     ("family", "settings", "step_tflop"),
-    [("inference", ["model=llama-1b", "prefill=4x2048"], 16), ("train-torch", ["shapes=8x1024"], 7)],
+    [
+        ("inference", ["model=llama-1b", "prefill=4x2048"], 16),
+        ("train-torch", ["shapes=8x1024"], 7),
+        ("train-jax", ["layers=12", "sequence=1024", "micro_batch=8"], 7),
+    ],
 )
 def test_a_gpus_shape_on_a_small_cpu_is_not_taken_for_a_hang(family, settings, step_tflop):
     plan = build_plan(families=[family], overrides=[f"{family}.{each}" for each in settings])
