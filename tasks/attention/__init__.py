@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tasks.attention.case import AttentionCase
 from tasks.settings import BaseSettings, Many, Whole, dtype_in, one_of
 from tasks.shared.model_settings import BatchShape
 from tasks.shared.switches import Switch, positions
+from tasks.shared.training import slowest_step_s
 from tasks.spec import GIB, Away, Burst, Device, Judging, Workload
 
 VERSION = 1
@@ -18,6 +19,8 @@ ESTIMATED_AHEAD_S = 1
 
 STEPS = ("forward", "backward", "decode")
 DECODE_HEADS = (32, 8)  # of queries and of the cache, as in Llama 3
+MIN_TOKENS = 16  # with fewer, most gradients are near zero, and the check could not tell rounding from a fault
+_FEWEST_STEPS = 8  # of a case, with its checks
 
 
 class Settings(BaseSettings):
@@ -28,6 +31,13 @@ class Settings(BaseSettings):
     heads: Annotated[Whole, Field(ge=1, le=256)] = 16  # of the forward and backward passes
     head_size: Annotated[Whole, Field(ge=8, le=256, multiple_of=8)] = 128
     dtype: Annotated[str, dtype_in("bf16", "fp16", "fp32")] | None = None  # by default bf16, and on a CPU fp32
+
+    @model_validator(mode="after")
+    def _can_be_checked(self) -> Self:
+        for batch, tokens in self.shapes or ():
+            if tokens < MIN_TOKENS:
+                raise ValueError(f"{batch}x{tokens} is too small to check: a sequence needs {MIN_TOKENS} tokens")
+        return self
 
 
 def cases(settings: Settings, device: Device) -> Iterator[AttentionCase]:
@@ -60,6 +70,7 @@ def _case(settings: Settings, step: str, is_causal: bool, shape: tuple[int, int]
         tokens=tokens,
         head_size=size,
     )
+    case = replace(case, slowest_s=_FEWEST_STEPS * slowest_step_s(case.flops, dtype, device))
     if step != "decode":
         return case
     bound = {"unit": "GB/s", "peak_gb_per_s": device.memory_gb_per_s, "memory_bytes": GIB + 3 * keys_bytes}

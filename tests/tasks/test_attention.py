@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from orchestrator.errors import UsageError
 from tasks.attention import workload as attention
 from tasks.spec import WrongResult
 from tests.support import H100, local_device, measure_here, planned_family
@@ -46,6 +47,13 @@ def test_one_key_that_the_kernel_misreads_is_a_wrong_result(monkeypatch, number,
     spoiled.step()
     with pytest.raises(WrongResult, match=r"is wrong by .* at token \d+ of head"):
         spoiled.check()
+
+
+def test_a_sequence_too_short_to_check_is_refused_and_a_long_one_gets_time_on_a_cpu():
+    with pytest.raises(UsageError, match="a sequence needs 16 tokens"):
+        planned_family("attention", "shapes=2x3")
+    forward, *_ = planned_family("attention", "shapes=2x8192").cases(local_device())
+    assert forward.slowest_s > 1000  # for 1.1 TFLOP a step
 
 
 @pytest.mark.gpu
