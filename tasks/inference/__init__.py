@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from tasks.inference.case import InferenceCase
-from tasks.inference.shapes import BUILT_IN, CHECKED, needed_bytes, sizes_of
+from tasks.inference.shapes import BUILT_IN, sizes_of
 from tasks.settings import BaseSettings, Many, Seconds, dtype_in
 from tasks.shared.model_settings import BatchShape, ModelName
 from tasks.shared.training import slowest_step_s, usable_bytes
@@ -40,6 +41,8 @@ def cases(settings: Settings, device: Device) -> Iterator[InferenceCase]:
     on_cpu = device.kind == "cpu"
     usual = "fp32" if on_cpu else "bf16" if "bf16" in device.dtypes else "fp16"
     model = settings.model or _default_model(device)
+    # Only the node knows a named model's size, so the largest of ours stands in, and it may have experts.
+    sizes = sizes_of(model) if model in BUILT_IN else replace(sizes_of("llama-8b"), has_experts=True)
     work = [(False, shape) for shape in (SMALL if on_cpu else PREFILL) if settings.prefill is None]
     work += [(False, shape) for shape in settings.prefill or ()]
     work += [(True, shape) for shape in (SMALL if on_cpu else DECODE) if settings.decode is None]
@@ -48,9 +51,8 @@ def cases(settings: Settings, device: Device) -> Iterator[InferenceCase]:
     for dtype in dict.fromkeys([*dtypes, "fp8"] if settings.also_fp8 else dtypes):
         is_ours = device.kind == "cuda" and device.capability >= (8, 0) and model in BUILT_IN and dtype != "fp32"
         for is_decode, (batch, tokens) in dict.fromkeys(work):
-            prompts = min(batch, CHECKED) if is_decode else batch
-            # Only the node knows a named model's size, so the largest of ours stands in.
-            flops = sizes_of(model if model in BUILT_IN else "llama-8b").prefill_flops(prompts, tokens)
+            flops = sizes.prefill_flops(sizes.prompts(batch, is_decode), tokens)
+            needed_bytes = sizes.needed_bytes(dtype, batch, tokens, is_decode, on_cpu)
             yield InferenceCase(
                 name=f"{'decode' if is_decode else 'prefill'}-{model}-{batch}x{tokens}-{dtype}",
                 unit="tokens/s",
@@ -58,9 +60,7 @@ def cases(settings: Settings, device: Device) -> Iterator[InferenceCase]:
                 slowest_s=_FEWEST_STEPS * slowest_step_s(flops, dtype, device),
                 dtype=dtype,
                 peak_gb_per_s=device.memory_gb_per_s if is_decode else None,
-                memory_bytes=needed_bytes(model, dtype, batch, tokens, is_decode, on_cpu)
-                if model in BUILT_IN
-                else None,
+                memory_bytes=needed_bytes if model in BUILT_IN else None,
                 skip=_why_not(dtype, device),
                 # Only the node knows whether another model's step can be recorded. If not, the host sets the pace.
                 judging=Judging(spread=0.006 if is_ours else None, chart="mfu"),
@@ -82,7 +82,8 @@ def _timing(measure_s: float, is_power_bound: bool) -> Sustained:
 def _default_model(device: Device) -> str:
     if device.kind == "cpu":
         return "llama-20m"
-    return "llama-8b" if needed_bytes("llama-8b", "fp8", *DECODE[-1], True) <= usable_bytes(device) else "llama-1b"
+    fits = sizes_of("llama-8b").needed_bytes("fp8", *DECODE[-1], is_decode=True) <= usable_bytes(device)
+    return "llama-8b" if fits else "llama-1b"
 
 
 def _why_not(dtype: str, device: Device) -> str | None:

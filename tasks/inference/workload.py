@@ -27,13 +27,17 @@ _built: dict[tuple[str, torch.dtype], Any] = {}
 def workload(case: InferenceCase, device: Device) -> Workload:
     named = None if case.model in BUILT_IN else case.model
     with models.blaming_a_named_model(named, f"run {case.model}"):
+        sizes = _sizes_if_it_fits(case, device) if named else sizes_of(case.model)
         model = _model(case.model, TORCH_DTYPES[case.dtype or ""], device)
-        sizes, text = _sizes(case, model), _text(case, model)
-        runner = _runner(case, model, device)
+        text, runner = _text(case, sizes, model), _runner(case, model, device)
         step, cache_bytes = _step(case, runner, text)
         expected = _reference(model, text)
         step, uses_graph = _recorded_if_possible(step, device)
-    logits = _Logits(case, expected, is_exact=not named and device.kind != "cpu", is_ours=not named)
+    checked = case.batch if len(text) <= CHECKED else CHECKED  # copies of the checked sequences are checked too
+    logits = _Logits(
+        case, expected[torch.arange(checked) % CHECKED], is_exact=not named and device.kind != "cpu", is_ours=not named
+    )
+    reads_known_weights = case.is_decode and (case.batch == 1 or not sizes.has_experts)
 
     @torch.no_grad()
     def timed_step() -> None:
@@ -43,7 +47,7 @@ def workload(case: InferenceCase, device: Device) -> Workload:
         step=timed_step,
         check=logits.check,
         flops=(sizes.decode_flops if case.is_decode else sizes.prefill_flops)(case.batch, case.tokens),
-        bytes=sizes.weight_bytes(case.dtype or "") + cache_bytes if case.is_decode else None,
+        bytes=sizes.weight_bytes(case.dtype or "") + cache_bytes if reads_known_weights else None,
         items=case.step_tokens,
         details=lambda: {"engine": runner.name, "cuda_graph": uses_graph, "logit_error": logits.error},
     )
@@ -57,8 +61,7 @@ class _Logits:
         self.latest, self.error = torch.empty(0), math.nan
 
     def check(self) -> None:
-        checked = self.latest if self._case.is_decode else self.latest[:CHECKED]
-        expected = self._expected[torch.arange(len(checked), device=checked.device) % len(self._expected)]
+        checked, expected = self.latest[: len(self._expected)], self._expected
         self.error = ((checked - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
         if not self.error <= TOLERANCES[self._case.dtype or ""]:
             trouble = f"the logits differ from transformers' by {self.error:.1%} of their size"
@@ -78,12 +81,6 @@ def _model(name: str, dtype: torch.dtype, device: Device) -> Any:
         return _built[name, dtype]
     _built.clear()
     config = _config(name)
-    if name not in BUILT_IN and (needed := models.read_sizes(config).parameters * dtype.itemsize) > usable_bytes(
-        device
-    ):
-        raise Unsupported(
-            f"its weights need {needed / GIB:.1f} GiB, and {usable_bytes(device) / GIB:.1f} GiB are usable"
-        )
     torch.manual_seed(0)
     model = _built[name, dtype] = models.build(config, None, device.torch_device, dtype).eval().requires_grad_(False)
     if config.model_type in ("llama", "mistral"):
@@ -105,18 +102,34 @@ def _config(name: str, **changes: int) -> Any:
     return LlamaConfig(**BUILT_IN[name] | changes, max_position_embeddings=2**18, use_cache=False)
 
 
-def _sizes(case: InferenceCase, model: Any) -> Sizes:
-    if case.model in BUILT_IN:
-        return sizes_of(case.model)
-    read, head = models.read_sizes(model.config), model.get_output_embeddings().weight.numel()
+def _sizes_if_it_fits(case: InferenceCase, device: Device) -> Sizes:
+    """Of a named model. A host would kill a process that outgrew its memory, and that would read as a crash."""
+    config = _config(case.model)
+    read, text = models.read_sizes(config), config.get_text_config()
     if case.tokens + case.is_decode > read.positions:
         raise Unsupported(f"{case.model} takes sequences of up to {read.positions} tokens")
-    return Sizes(layer_weights=read.matrix_weights - head, head_weights=head, attention_width=read.attention_width)
+    heads = getattr(text, "num_attention_heads", None) or 1
+    sizes = Sizes(
+        parameters=read.parameters,
+        layer_weights=read.matrix_weights - read.head_weights,
+        head_weights=read.head_weights,
+        attention_width=read.attention_width,
+        heads=heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+        activations=1.5 * read.activations / text.num_hidden_layers,  # with those between its products
+        window=getattr(text, "sliding_window", None) or 0,
+        sliding_share=models.sliding_share(text),
+        has_experts=bool(getattr(text, "num_experts_per_tok", None)),
+    )
+    needed = sizes.needed_bytes(case.dtype or "", case.batch, case.tokens, case.is_decode, device.kind == "cpu")
+    if needed > (usable := usable_bytes(device)):
+        raise Unsupported(f"needs {needed / GIB:.1f} GiB, and {usable / GIB:.1f} GiB are usable")
+    return sizes
 
 
-def _text(case: InferenceCase, model: Any) -> torch.Tensor:
-    """A decoding batch repeats a few sequences, each copy with its own place in the cache, so that all are checked."""
-    shape = (min(case.batch, CHECKED), case.tokens + 1) if case.is_decode else (case.batch, case.tokens)
+def _text(case: InferenceCase, sizes: Sizes, model: Any) -> torch.Tensor:
+    """Each copy of a sequence that a batch repeats gets its own place in the cache."""
+    shape = (sizes.prompts(case.batch, case.is_decode), case.tokens + case.is_decode)
     vocabulary = model.config.get_text_config().vocab_size
     return torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)).to(model.device)
 
@@ -175,7 +188,7 @@ def rehearse(cases: list[InferenceCase], device: Device, away: Away) -> None:
         if case.model in BUILT_IN and device.kind == "cuda":
             config = _config(case.model, num_hidden_layers=2)
             model = models.build(config, None, "cuda", TORCH_DTYPES[case.dtype or ""]).eval()
-            text, runner = _text(case, model), _runner(case, model, device)
+            text, runner = _text(case, sizes_of(case.model), model), _runner(case, model, device)
             _reference(model, text)
             with away(), graphs.not_running():
                 _step(case, runner, text)[0]()

@@ -14,6 +14,7 @@ from tasks.settings import Dimension
 class ModelSizes:
     parameters: int
     matrix_weights: float  # that one token is multiplied with
+    head_weights: int  # those of them that give the logits
     attention_width: int  # heads × head size, summed over the layers
     activations: float  # per token: the outputs of all matrix products but the logits
     vocabulary: int

@@ -69,6 +69,7 @@ def read_sizes(config: PreTrainedConfig) -> ModelSizes:
     return ModelSizes(
         parameters=model.num_parameters(),
         matrix_weights=matrix_weights,
+        head_weights=head.weight.numel(),
         attention_width=_attention_width(text),
         activations=activations,
         vocabulary=text.vocab_size,
@@ -76,11 +77,22 @@ def read_sizes(config: PreTrainedConfig) -> ModelSizes:
     )
 
 
+def sliding_share(text: PreTrainedConfig) -> float:
+    """Of the layers with attention, those that look only within a window."""
+    kinds = _attention_layers(text)
+    return kinds.count("sliding_attention") / len(kinds) if kinds else 0
+
+
+def _attention_layers(text: PreTrainedConfig) -> list[str]:
+    usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
+    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
+    return [kind for kind in kinds if kind.endswith("attention") and kind != "linear_attention"]
+
+
 def _attention_width(text: PreTrainedConfig) -> int:
     if not (heads := getattr(text, "num_attention_heads", None)):
         return 0
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+    layers = len(_attention_layers(text))
     latent = [getattr(text, f"{part}_head_dim", None) for part in ("qk_nope", "qk_rope", "v")]
     if None not in latent:  # there, `head_dim` is only the rotated part of a key, and values have a size of their own
         return layers * heads * sum(filter(None, latent)) // 2

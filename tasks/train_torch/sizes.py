@@ -6,6 +6,7 @@ from tasks.shared.training import FRAMEWORK_BYTES, flops_per_token
 GPT2 = ModelSizes(
     parameters=124_439_808,
     matrix_weights=12 * 12 * 768**2 + 50257 * 768,
+    head_weights=50257 * 768,
     attention_width=12 * 768,
     activations=12 * 9 * 768,
     vocabulary=50257,

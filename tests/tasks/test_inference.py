@@ -12,6 +12,7 @@ from tests.support import H100, local_device, measure_here, planned_family
 
 BRIEF = ("prefill=3x20", "decode=3x20", "measure_s=0.02")
 TINY = {"num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 99}
+FEW_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
 
 
 def test_a_card_gets_the_largest_model_that_fits_it():
@@ -55,6 +56,38 @@ def test_any_model_of_transformers_repeats_the_same_step(tmp_path, config):
     config.save_pretrained(tmp_path)
     rows = measure_here(planned_family("inference", f"model={tmp_path}", *BRIEF), local_device())
     assert [(row["status"], row["details"]["logit_error"] < 1e-4) for row in rows.values()] == [("ok", True)] * 2
+
+
+def named(folder, config, *settings):
+    config.save_pretrained(folder)
+    return planned_family("inference", f"model={folder}", *BRIEF, *settings)
+
+
+def test_a_sliding_window_counts_only_the_tokens_within_it(tmp_path):
+    def flops(window):
+        config = transformers.MistralConfig(**TINY, **FEW_HEADS, sliding_window=window)
+        cases = named(tmp_path / str(window), config).cases(local_device())
+        return [inference.workload(case, local_device()).flops for case in cases]
+
+    for_one_key = 3 * 4 * 2 * 32  # three sequences, and two products in each of two layers
+    spared = [full - sliding for full, sliding in zip(flops(None), flops(8), strict=True)]
+    assert spared == [for_one_key * 12**2 / 2, for_one_key * 12]
+
+
+def test_a_batch_of_a_mixture_of_experts_has_distinct_sequences_and_claims_no_bytes(tmp_path, monkeypatch):
+    prompts, fill = [], Library.fill_cache
+    monkeypatch.setattr(Library, "fill_cache", lambda self, text: prompts.append(text) or fill(self, text))
+    family = named(tmp_path, transformers.MixtralConfig(**TINY, **FEW_HEADS), "prefill=[]", "decode=1x20,5x20")
+    one, five = measure_here(family, local_device(memory_gb_per_s=50)).values()
+    assert (one["status"], five["status"], len(prompts[1].unique(dim=0))) == ("ok", "ok", 5)
+    assert one["gb_per_s"] and not five["gb_per_s"]
+    assert five["share_of_peak"] == pytest.approx(five["tflops"] / five["peak_tflops"])
+
+
+def test_a_named_model_is_skipped_on_a_shape_that_would_outgrow_the_memory(tmp_path):
+    family = named(tmp_path, transformers.MistralConfig(**TINY, **FEW_HEADS), "prefill=1x131072", "decode=[]")
+    (row,) = measure_here(family, local_device()).values()
+    assert row["status"] == "skipped" and "GiB are usable" in row["message"]
 
 
 def test_a_model_that_is_not_there_blames_no_device(tmp_path):
