@@ -16,7 +16,7 @@ from orchestrator.judge.rate_findings import rate_findings
 from orchestrator.judge.row_findings import Flagged
 from orchestrator.judge.scatter import add_scatter
 from orchestrator.judge.sensors import sensor_findings
-from orchestrator.judge.votes import vote_findings
+from orchestrator.judge.votes import vote_findings, vote_notes
 from orchestrator.model import HEALTH, Decision, Expectations, Finding, Headline, Observation
 from orchestrator.plan.criteria import Criteria
 from orchestrator.plan.overrides import Overrides
@@ -123,6 +123,7 @@ class JudgedRun:
                 f"The speed of {' and of '.join(uncompared)} had no peer, earlier run or expectation. "
                 "The next run is compared with this one."
             )
+        yield from vote_notes(self.db)
         ((cases, devices, slow),) = self.db.tuples(_RETESTED)
         if cases:
             retested = f"{count(cases, 'case')} on {count(devices, 'device')}"

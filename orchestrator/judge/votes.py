@@ -29,10 +29,16 @@ _DIFFERS = cause(
     "compare that host's libraries with the others', and if they are the same have the device inspected",
 )
 # A kind has one model, case, driver, firmware and software.
-_DISPUTED = """(
+_BALLOTS = """
     select *, hash(kind, split_part(digest, '-', 1)) as electorate
     from run where digest is not null and status = 'ok'
+"""
+_DISPUTED = f"""({_BALLOTS}
     qualify min(digest) over (partition by electorate) <> max(digest) over (partition by electorate))"""
+_WITHOUT_AGREEMENT = f"""
+    select count(distinct device_id) from (
+        from (select distinct electorate, device_id, digest from ({_BALLOTS}))
+        qualify count(*) over (partition by electorate) = count(distinct digest) over (partition by electorate))"""
 
 
 def vote_findings(db: Database) -> Iterator[Flagged]:
@@ -40,6 +46,14 @@ def vote_findings(db: Database) -> Iterator[Flagged]:
         ballots = first_of_each(db, _DISPUTED, "electorate, host, device_id, digest")
         for alike in grouped(ballots, lambda row: row["electorate"]).values():
             yield from _odd_ones(alike)
+
+
+def vote_notes(db: Database) -> Iterator[str]:
+    if db.has("run_stored where digest is not null") and (devices := db.value(_WITHOUT_AGREEMENT)):
+        yield (
+            f"The vote could not judge {count(devices, 'device')}: "
+            "it needs two devices of the same model and software that give the same digest."
+        )
 
 
 def _odd_ones(ballots: Sequence[Row]) -> Iterator[Flagged]:

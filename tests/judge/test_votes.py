@@ -43,6 +43,15 @@ def test_two_hosts_that_differ_may_only_have_other_software():
     assert fleets.flagged(voters("ab", host="other")) == {}
 
 
+@pytest.mark.parametrize(
+    ("digests", "last", "unjudged"),
+    [("aaab", {}, []), ("aaab", {"driver_version": "570"}, ["1 device"]), ("ab", {"host": "other"}, ["2 devices"])],
+)
+def test_a_note_counts_the_devices_that_the_vote_could_not_judge(digests, last, unjudged):
+    notes = [note.partition(":")[0] for note in fleets.audit(voters(digests, **last)).notes if "vote" in note]
+    assert notes == [f"The vote could not judge {devices}" for devices in unjudged]
+
+
 def test_an_outvoted_card_stays_failed_after_a_clean_night():
     earlier = [row | {"run_id": "r1", "measured_at": fleets.row(0, 0, run=1)["measured_at"]} for row in voters("aaab")]
     review = fleets.review(voters("aaaa"), earlier)
