@@ -226,7 +226,7 @@ class Case:
     skip: str | None = None  # why it does not apply, where that is known without touching the device
     # parallel: a process per device, all at once. turns: one device at a time. node: one process drives all the
     # node's devices of one model, each of which gets the row, so the workload states the work of one device.
-    # hosts: the same, and all hosts begin each such case together.
+    # hosts: one process for the whole node, and all hosts begin each such case together.
     # ranks: a process for each of those, with torch.distributed's variables set. pair: the same over two nodes.
     # fleet: the same over all like nodes. rail: two ranks for each port, one on each of two nodes, held to that port.
     # peers: one process sees all the devices, and the case runs once for each link to one of the device's `peers`.
@@ -235,6 +235,7 @@ class Case:
     peers: tuple[int, ...] = ()  # by `index`
     rail: RailKind | None = None  # the ports of a `rail` case: those of this kind,
     ports: tuple[str, ...] = ()  # and if there are globs here, with such a name
+    folder: str | None = None  # whose file system it measures; the case is untested while that is not mounted
     timeout_s: float | None = None  # where it needs a limit of its own
     slowest_s: float = 0  # how long its work may take on a slow device that has not hung; it extends the limit
     judging: Judging = Judging()

@@ -53,7 +53,7 @@ class Settings(BaseSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class StorageCase(Case):
-    path: str
+    folder: str
     direction: str
     shards: int
     blocks: int  # of each shard
@@ -70,7 +70,7 @@ def cases(settings: Settings, device: Device) -> Iterator[StorageCase]:
             for direction in ("write", "read"):
                 yield StorageCase(
                     name=f"{direction}-{size}-{'alone' if hosts == 1 else f'{hosts}hosts'}-{path}",
-                    path=path,
+                    folder=path,
                     direction=direction,
                     shards=settings.shards,
                     blocks=blocks,
@@ -150,7 +150,7 @@ class Shard:
 class Checkpoint:
     def __init__(self, case: StorageCase) -> None:
         self.case, self.is_whole = case, False
-        self._shards = [Shard(case.path, case.blocks) for _ in range(case.shards)]
+        self._shards = [Shard(case.folder, case.blocks) for _ in range(case.shards)]
 
     def allow(self, seconds: float) -> None:
         for shard in self._shards:
@@ -173,7 +173,7 @@ class Checkpoint:
 
     def _on_each(self, work: Callable[[Shard], None]) -> None:
         try:
-            with _told_apart(self.case.path), ThreadPoolExecutor(len(self._shards)) as pool:
+            with _told_apart(self.case.folder), ThreadPoolExecutor(len(self._shards)) as pool:
                 list(pool.map(work, self._shards))
         except BaseException:
             self.delete()
@@ -187,7 +187,7 @@ _kept: list[Checkpoint] = []
 def prepare(case: StorageCase, device: Device) -> Workload:
     size = case.shards * case.blocks * BLOCK_BYTES
     kept = _kept.pop() if _kept else None
-    if kept and kept.is_whole and (kept.case.path, "read") == (case.path, case.direction):
+    if kept and kept.is_whole and (kept.case.folder, "read") == (case.folder, case.direction):
         checkpoint = kept
     else:
         if kept:
@@ -217,13 +217,13 @@ def prepare(case: StorageCase, device: Device) -> Workload:
 def _require_room(case: StorageCase, size: int) -> None:
     import psutil
 
-    with _told_apart(case.path):
-        free, real = psutil.disk_usage(case.path).free, os.path.realpath(case.path)
+    with _told_apart(case.folder):
+        free, real = psutil.disk_usage(case.folder).free, os.path.realpath(case.folder)
     mounts = [m for m in psutil.disk_partitions(all=True) if os.path.commonpath([real, m.mountpoint]) == m.mountpoint]
     is_own = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _OWN_DISKS
     if (needed := size * (1 if is_own else case.hosts)) > _MAY_FILL * free:
         lacks = f"has {free / MIB:,.0f} MiB free, too little for {needed / MIB:,.0f} MiB and a tenth to spare"
-        raise Unavailable(f"{case.path} {lacks}: make room, or lower storage.size_mib")
+        raise Unavailable(f"{case.folder} {lacks}: make room, or lower storage.size_mib")
 
 
 @contextmanager

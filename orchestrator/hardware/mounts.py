@@ -14,6 +14,7 @@ _LOCAL = re.compile(r"ext[234]|xfs|btrfs|f2fs|zfs")
 _SHARED = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|wekafs|panfs|virtiofs|9p|fuse\.(?!lxcfs|gvfs|portal).+")
 _NEEDED_BY_JOBS = ("/", "/tmp", "/dev/shm")  # whatever their type
 _MAY_BE_ABSENT = {"noauto", "nofail", "x-systemd.automount"}
+_THIS_MACHINE = Path("/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,15 @@ def read_mounts(root: Path, limit_s: float | None) -> Mounts:
         with ThreadPoolExecutor(len(asked) or 1) as pool:
             mounted |= {mount.path: mount for mount in pool.map(lambda m: _ask(root, m, limit_s), asked)}
     return Mounts(tuple(mounted.values()), tuple(absent), tuple(optional))
+
+
+def unmounted_above(folder: Path) -> str | None:
+    """The mount point of the filesystem on which fstab puts the folder, if that is not mounted."""
+    mounts = read_mounts(_THIS_MACHINE, None)
+    unmounted = (*mounts.absent, *mounts.optional)
+    above = filter(folder.resolve().is_relative_to, (*unmounted, *(mount.path for mount in mounts.mounted)))
+    nearest = max(above, key=len, default=None)
+    return nearest if nearest in unmounted else None
 
 
 def _mounted(root: Path) -> list[Mount]:

@@ -6,10 +6,8 @@ import os
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.hardware.mounts import read_mounts
+from orchestrator.hardware.mounts import unmounted_above
 from orchestrator.store.dataset import Dataset
-
-_THIS_MACHINE = Path("/")
 
 
 def state_path(kind: str, host: str, dataset: str) -> Path:
@@ -33,19 +31,10 @@ def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> Non
         if not has_rows and note.exists() and not _was_deleted(root):
             cure = f"mount it, or to start a new one there delete {note}"
             raise UsageError(f"this host has used the dataset at {dataset.location}, which is empty now: {cure}")
-        if not has_rows and (mount_point := _unmounted_above(root)):
+        if not has_rows and (mount_point := unmounted_above(root)):  # a new or diskless host has no note
             raise UsageError(
                 f"{dataset.location} lies on {mount_point}, which fstab lists and is not mounted: mount it"
             )
-
-
-def _unmounted_above(root: Path) -> str | None:
-    """For a host that has no note, since it is new or has no disk."""
-    mounts = read_mounts(_THIS_MACHINE, None)
-    unmounted = (*mounts.absent, *mounts.optional)
-    above = filter(root.resolve().is_relative_to, (*unmounted, *(mount.path for mount in mounts.mounted)))
-    nearest = max(above, key=len, default=None)
-    return nearest if nearest in unmounted else None
 
 
 def _was_deleted(root: Path) -> bool:

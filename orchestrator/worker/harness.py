@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
+from orchestrator.hardware.mounts import unmounted_above
 from orchestrator.hardware.sensors import Sensors
 from orchestrator.plan.families import Family
 from orchestrator.store.outcome import Measurement, Outcome
@@ -16,7 +18,7 @@ from orchestrator.worker.faults import UnfitWorkload, outcome_of
 from orchestrator.worker.slow_ranks import with_ranks
 from orchestrator.worker.telemetry import Telemetry
 from orchestrator.worker.timing import Timing, Watch, measure
-from tasks.spec import IN_A_SECOND, Case, Device, Sustained, Workload
+from tasks.spec import IN_A_SECOND, Case, Device, Sustained, Unavailable, Workload
 
 
 def run_case(
@@ -42,6 +44,8 @@ def run_case(
 def _measure(
     family: Family, case: Case, device: Device, telemetry: Telemetry, meet: Callable[[], None], hush: Watch
 ) -> Outcome:
+    if case.folder and (mount_point := unmounted_above(Path(case.folder))):
+        raise Unavailable(f"{case.folder} lies on {mount_point}, which fstab lists and is not mounted: mount it")
     frameworks.start_case(case, device)
     clock = clock_for(case, device)
     workload = family.prepare(case, device)

@@ -57,8 +57,10 @@ def run_family(
             by_lock[part.devices[0].locks or part.ids[0]].append(part)
         supervisor.work(list(by_lock.values()), publish)
         supervisor.take_turns(_parts(job, "turns", lambda found: found.device.device_id), publish)
-        for layout in ("node", "hosts", "peers"):
-            supervisor.work([[part] for part in _parts(job, layout, lambda found: found.device.model)], publish)
+        # A host's models share its CPUs and its storage, so they must not measure those side by side.
+        supervisor.work([_parts(job, "node", lambda found: found.device.model)], publish)
+        supervisor.work([[part] for part in _parts(job, "hosts", lambda found: found.device.kind)], publish)
+        supervisor.work([[part] for part in _parts(job, "peers", lambda found: found.device.model)], publish)
         for group in _parts(job, "ranks", lambda found: found.device.model):
             for cases in ranks.in_teams(group.queue):
                 size = len(group.devices)

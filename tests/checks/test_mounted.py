@@ -7,7 +7,6 @@ import pytest
 
 from orchestrator import run_fleet
 from orchestrator.errors import UsageError
-from orchestrator.host_check import mounted
 from orchestrator.host_check.mounted import require_mounted
 from orchestrator.operate.repair.turns import turn
 from orchestrator.operate.watch.storing import store
@@ -31,7 +30,7 @@ def test_watch_repair_and_run_write_nothing_where_the_dataset_has_gone(tmp_path)
 
 @pytest.mark.parametrize("options", ["defaults", "nofail"])
 def test_a_host_with_no_note_goes_by_fstab(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(mounted, "_THIS_MACHINE", tmp_path)
+    monkeypatch.setattr("orchestrator.hardware.mounts._THIS_MACHINE", tmp_path)
     for folder in ("etc", "proc", "shared"):
         (tmp_path / folder).mkdir()
     line = f"server:/ {tmp_path}/shared nfs {options}\n"

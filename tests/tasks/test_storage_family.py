@@ -131,3 +131,13 @@ def test_a_path_that_is_absent_or_too_small_is_untested_and_not_written_to(tmp_p
     assert {row["status"] for row in (*absent.values(), *huge.values())} == {"unavailable"}
     assert all("No such file" in row["message"] for row in absent.values())
     assert all("lower storage.size_mib" in row["message"] for row in huge.values())
+
+
+def test_the_disk_beneath_an_empty_mount_point_is_not_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.hardware.mounts._THIS_MACHINE", tmp_path)
+    for folder in ("etc", "proc", "lustre"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "etc/fstab").write_text(f"server:/ {tmp_path}/lustre lustre nofail\n")
+    (tmp_path / "proc/mounts").write_text("/dev/sda / ext4 rw\n")
+    rows = measured(tmp_path / "lustre").values()
+    assert [(row["status"], "is not mounted" in row["message"]) for row in rows] == [("unavailable", True)] * 2

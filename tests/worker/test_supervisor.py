@@ -12,6 +12,7 @@ from orchestrator.worker import processes
 from orchestrator.worker.inventory import take_inventory
 from orchestrator.worker.supervisor import run_family
 from tests.support import FAKES, SCRIPTED, as_row, job_for, planned_family, rows_of
+from tests.worker.gpus import fake_gpus
 
 
 def supervise(family, env=None):
@@ -73,3 +74,12 @@ def test_discovery_that_blocks_ends_in_a_timeout(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(FAKES))
     monkeypatch.setenv("FAKE_GPUS", json.dumps([{"uuid": "GPU-0", "blocks": True}]))
     assert take_inventory(timeout_s=2).problem.status == "timeout"
+
+
+def test_two_models_of_one_host_do_not_measure_it_side_by_side(monkeypatch, tmp_path):
+    first, second = fake_gpus(monkeypatch, tmp_path, 2)
+    gpus = [first, replace(second, device=replace(second.device, model="another"))]
+    family = planned_family(SCRIPTED, "steps=ok")
+    earlier, later = (row["details"] for row in rows_of(job_for(family, gpus, layout="node")))
+    assert earlier["ended"] < later["began"]
+    assert len({row["details"]["pid"] for row in rows_of(job_for(family, gpus, layout="hosts"))}) == 1
