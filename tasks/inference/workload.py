@@ -116,7 +116,7 @@ def _sizes_if_it_fits(case: InferenceCase, device: Device) -> Sizes:
         attention_width=read.attention_width,
         heads=heads,
         kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-        activations=1.5 * read.activations / text.num_hidden_layers,  # with those between its products
+        activations=1.5 * read.activations / getattr(text, "num_hidden_layers", 1),  # with its gates and norms
         window=getattr(text, "sliding_window", None) or 0,
         sliding_share=models.sliding_share(text),
         has_experts=bool(getattr(text, "num_experts_per_tok", None)),

@@ -85,7 +85,7 @@ def sliding_share(text: PreTrainedConfig) -> float:
 
 def _attention_layers(text: PreTrainedConfig) -> list[str]:
     usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
-    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
+    kinds = getattr(text, "layer_types", None) or [usual] * getattr(text, "num_hidden_layers", 0)
     return [kind for kind in kinds if kind.endswith("attention") and kind != "linear_attention"]
 
 

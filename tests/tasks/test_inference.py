@@ -90,6 +90,11 @@ def test_a_named_model_is_skipped_on_a_shape_that_would_outgrow_the_memory(tmp_p
     assert row["status"] == "skipped" and "GiB are usable" in row["message"]
 
 
+def test_a_model_that_states_no_number_of_layers_is_sized(tmp_path):
+    case = named(tmp_path, transformers.BltConfig()).cases(H100)[0]
+    assert inference._sizes_if_it_fits(case, H100).layer_weights > 1e9
+
+
 def test_a_model_that_is_not_there_blames_no_device(tmp_path):
     rows = measure_here(planned_family("inference", f"model={tmp_path}", *BRIEF), local_device())
     assert {row["status"] for row in rows.values()} == {"unavailable"}
