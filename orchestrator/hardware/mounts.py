@@ -63,13 +63,13 @@ def read_mounts(root: Path, limit_s: float | None) -> Mounts:
     return Mounts(tuple(mounted.values()), tuple(absent), tuple(optional))
 
 
-def unmounted_above(folder: Path) -> str | None:
-    """The mount point of the filesystem on which fstab puts the folder, if that is not mounted."""
+def why_unmounted(folder: Path) -> str | None:
+    """None unless fstab puts the folder on a filesystem that is not mounted."""
     mounts = read_mounts(_THIS_MACHINE, None)
     unmounted = (*mounts.absent, *mounts.optional)
     above = filter(folder.resolve().is_relative_to, (*unmounted, *(mount.path for mount in mounts.mounted)))
     nearest = max(above, key=len, default=None)
-    return nearest if nearest in unmounted else None
+    return f"lies on {nearest}, which fstab lists and is not mounted: mount it" if nearest in unmounted else None
 
 
 def _mounted(root: Path) -> list[Mount]:

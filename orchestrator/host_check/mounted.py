@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from orchestrator.errors import UsageError
-from orchestrator.hardware.mounts import unmounted_above
+from orchestrator.hardware.mounts import why_unmounted
 from orchestrator.store.dataset import Dataset
 
 
@@ -31,10 +31,8 @@ def require_mounted(dataset: Dataset, host: str, takes_note: bool = True) -> Non
         if not has_rows and note.exists() and not _was_deleted(root):
             cure = f"mount it, or to start a new one there delete {note}"
             raise UsageError(f"this host has used the dataset at {dataset.location}, which is empty now: {cure}")
-        if not has_rows and (mount_point := unmounted_above(root)):  # a new or diskless host has no note
-            raise UsageError(
-                f"{dataset.location} lies on {mount_point}, which fstab lists and is not mounted: mount it"
-            )
+        if not has_rows and (why := why_unmounted(root)):  # a new or diskless host has no note
+            raise UsageError(f"{dataset.location} {why}")
 
 
 def _was_deleted(root: Path) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.hardware.mounts import unmounted_above
+from orchestrator.hardware.mounts import why_unmounted
 from orchestrator.hardware.sensors import Sensors
 from orchestrator.plan.families import Family
 from orchestrator.store.outcome import Measurement, Outcome
@@ -44,8 +44,8 @@ def run_case(
 def _measure(
     family: Family, case: Case, device: Device, telemetry: Telemetry, meet: Callable[[], None], hush: Watch
 ) -> Outcome:
-    if case.folder and (mount_point := unmounted_above(Path(case.folder))):
-        raise Unavailable(f"{case.folder} lies on {mount_point}, which fstab lists and is not mounted: mount it")
+    if case.folder and (why := why_unmounted(Path(case.folder))):
+        raise Unavailable(f"{case.folder} {why}")
     frameworks.start_case(case, device)
     clock = clock_for(case, device)
     workload = family.prepare(case, device)
