@@ -79,13 +79,13 @@ def read_sizes(config: PreTrainedConfig) -> ModelSizes:
 
 def sliding_share(text: PreTrainedConfig) -> float:
     """Of the layers with attention, those that look only within a window."""
-    kinds = _attention_layers(text)
+    kinds = _attention_layers(text) if getattr(text, "sliding_window", None) else []
     return kinds.count("sliding_attention") / len(kinds) if kinds else 0
 
 
 def _attention_layers(text: PreTrainedConfig) -> list[str]:
     usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
-    kinds = getattr(text, "layer_types", None) or [usual] * getattr(text, "num_hidden_layers", 0)
+    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
     return [kind for kind in kinds if kind.endswith("attention") and kind != "linear_attention"]
 
 
