@@ -5,12 +5,14 @@ import fcntl
 import math
 import mmap
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Annotated
 
 from pydantic import AfterValidator, Field, model_validator
@@ -24,6 +26,8 @@ ESTIMATED_STEP_S = 8.0
 BLOCK_BYTES, _PAGE_WORDS = 8 * MIB, 512
 _MAY_FILL = 0.9  # of the free space
 _OWN_DISKS = {"ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"}  # any other file system may be shared
+_ZFS_VERSION = Path("/sys/module/zfs/version")
+_ZFS_WITH_DIRECT_IO = (2, 3)  # an older one accepts the flag, and ignores it
 _NOT_THE_STORAGE = (
     *(errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM, errno.EROFS),
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM),
@@ -192,7 +196,7 @@ def prepare(case: StorageCase, device: Device) -> Workload:
     else:
         if kept:
             kept.delete()
-        _require_room(case, size)
+        _require_suitable(case, size)
         checkpoint = Checkpoint(case)
     checkpoint.allow(case.slowest_s)
     if case.direction == "read" and not checkpoint.is_whole:
@@ -214,16 +218,25 @@ def prepare(case: StorageCase, device: Device) -> Workload:
     return Workload(step=step, check=check, bytes=size, details=lambda: {"hosts": case.hosts})
 
 
-def _require_room(case: StorageCase, size: int) -> None:
+def _require_suitable(case: StorageCase, size: int) -> None:
     import psutil
 
     with _told_apart(case.folder):
         free, real = psutil.disk_usage(case.folder).free, os.path.realpath(case.folder)
     mounts = [m for m in psutil.disk_partitions(all=True) if os.path.commonpath([real, m.mountpoint]) == m.mountpoint]
-    is_own = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _OWN_DISKS
-    if (needed := size * (1 if is_own else case.hosts)) > _MAY_FILL * free:
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
+    if kind == "zfs" and _zfs_version() < _ZFS_WITH_DIRECT_IO:
+        raise Unavailable(f"{case.folder} is on ZFS, whose rate before version 2.3 would be its cache's: update ZFS")
+    if (needed := size * (1 if kind in _OWN_DISKS else case.hosts)) > _MAY_FILL * free:
         lacks = f"has {free / MIB:,.0f} MiB free, too little for {needed / MIB:,.0f} MiB and a tenth to spare"
         raise Unavailable(f"{case.folder} {lacks}: make room, or lower storage.size_mib")
+
+
+def _zfs_version() -> tuple[int, ...]:
+    """Empty where it cannot be read."""
+    with suppress(OSError):
+        return tuple(map(int, re.findall(r"\d+", _ZFS_VERSION.read_text())[:2]))
+    return ()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import errno
 import os
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -141,3 +142,14 @@ def test_the_disk_beneath_an_empty_mount_point_is_not_measured(tmp_path, monkeyp
     (tmp_path / "proc/mounts").write_text("/dev/sda / ext4 rw\n")
     rows = measured(tmp_path / "lustre").values()
     assert [(row["status"], "is not mounted" in row["message"]) for row in rows] == [("unavailable", True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("version", "status"), [("2.2.2-0ubuntu9", "unavailable"), (None, "unavailable"), ("2.10.0-1", "ok")]
+)
+def test_a_zfs_that_ignores_direct_io_is_not_measured(tmp_path, monkeypatch, version, status):
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [SimpleNamespace(mountpoint="/", fstype="zfs")])
+    monkeypatch.setattr(storage, "_ZFS_VERSION", tmp_path / "version")
+    if version:
+        (tmp_path / "version").write_text(version)
+    assert [row["status"] for row in measured(tmp_path).values()] == [status] * 2
